@@ -1,0 +1,1 @@
+//! Identifiers, the memory budget, the clock and throttled logging.

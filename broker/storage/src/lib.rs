@@ -1,0 +1,1 @@
+//! Logs that survive power cuts.

@@ -1,0 +1,1 @@
+//! Mirrors partitions to a central Kafka cluster.

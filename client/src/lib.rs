@@ -1,0 +1,1 @@
+//! Sends readings from a microcontroller to a Dormouse gateway.

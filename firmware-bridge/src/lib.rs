@@ -1,0 +1,1 @@
+//! Turns device traffic into records.

@@ -1,0 +1,1 @@
+//! Processes, links and data for whole-product tests.
