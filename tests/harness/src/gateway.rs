@@ -1,0 +1,104 @@
+//! A `dormouse serve` process.
+
+use std::env;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{Outcome, Port, Process};
+
+/// A command for the Dormouse binary at `program`, blind to the settings in the caller's environment.
+pub fn dormouse_command(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    for (name, _) in env::vars_os() {
+        if name == "RUST_LOG" || name.to_string_lossy().starts_with("DORMOUSE_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// A Dormouse whose ports and data folder last through its restarts.
+pub struct Gateway {
+    // First, so that it dies before its folder is removed.
+    process: Option<Process>,
+    program: PathBuf,
+    flags: Vec<String>,
+    kafka_port: Port,
+    device_port: Port,
+    folder: TempDir,
+}
+
+impl Gateway {
+    /// Reserves ports and a temporary data folder for the binary at `program`. Nothing runs yet.
+    pub fn new(program: impl Into<PathBuf>) -> Self {
+        Self::new_in(program, &env::temp_dir())
+    }
+
+    /// Like [`Gateway::new`], with the data folder inside `parent`.
+    pub fn new_in(program: impl Into<PathBuf>, parent: &Path) -> Self {
+        Self {
+            process: None,
+            program: program.into(),
+            flags: Vec::new(),
+            kafka_port: Port::reserve(),
+            device_port: Port::reserve(),
+            folder: TempDir::with_prefix_in("dormouse-", parent).unwrap(),
+        }
+    }
+
+    /// Adds a flag to `dormouse serve`.
+    pub fn with(mut self, flag: &str, value: impl ToString) -> Self {
+        self.flags.extend([flag.to_owned(), value.to_string()]);
+        self
+    }
+
+    /// Starts it and waits until it serves.
+    pub fn started(mut self) -> Self {
+        self.restart();
+        self
+    }
+
+    /// Kills it if it is running, starts it and waits until it serves.
+    pub fn restart(&mut self) {
+        self.kill();
+        let mut command = dormouse_command(&self.program);
+        // The temporary folder is in RAM on many systems.
+        command.args(["serve", "--volatile", "--data-dir"]).arg(self.folder.path());
+        command.args(["--listen", &self.address().to_string()]);
+        command.args(["--device-listen", &self.device_address().to_string()]).args(&self.flags);
+        self.process.insert(Process::spawn(&mut command, "")).wait_for_log("listening for Kafka clients on");
+    }
+
+    /// Ends it with SIGKILL.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// Ends it with SIGTERM.
+    pub fn terminate(&mut self) -> Outcome {
+        self.process.take().expect("the gateway is running").terminate()
+    }
+
+    /// The running process.
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("the gateway is running")
+    }
+
+    /// Where Kafka clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.kafka_port.address()
+    }
+
+    /// Where devices connect.
+    pub fn device_address(&self) -> SocketAddr {
+        self.device_port.address()
+    }
+
+    /// Its data folder.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+}
