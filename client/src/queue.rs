@@ -1,0 +1,156 @@
+//! The readings that wait for an acknowledgement, in a ring of bytes.
+
+use heapless::Deque;
+use postcard::ser_flavors::Flavor;
+use serde::Serialize;
+
+use crate::wire::{FrameWriter, Readings, Stamp};
+
+/// Before each payload: its length, with [`DATED`], in two bytes, and its time in eight.
+pub(crate) const HEADER_BYTES: usize = 10;
+const DATED: usize = 0x8000;
+
+/// Why a reading was not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueError {
+    /// The queue has no room until earlier readings are acknowledged.
+    Full,
+    /// The reading would never fit in the queue, or in a frame.
+    TooLarge,
+    /// The device's name, its topic and the description of its type do not fit in one frame.
+    GreetingTooLarge,
+    /// The reading's `Serialize` failed, or did something that postcard cannot encode.
+    Unserializable,
+}
+
+impl core::fmt::Display for QueueError {
+    fn fmt(&self, f: &mut core::fmt::Formatter) -> core::fmt::Result {
+        f.write_str(match self {
+            Self::Full => "the queue is full of readings that the gateway has not acknowledged",
+            Self::TooLarge => "the reading is too large for the queue or for a frame",
+            Self::GreetingTooLarge => "the device's name, topic and type are too long for a frame",
+            Self::Unserializable => "the reading cannot be serialized",
+        })
+    }
+}
+
+impl core::error::Error for QueueError {}
+
+pub(crate) struct Queue<const N: usize> {
+    bytes: Deque<u8, N>,
+    readings: u32,
+}
+
+impl<const N: usize> Queue<N> {
+    pub(crate) const fn new() -> Self {
+        Self { bytes: Deque::new(), readings: 0 }
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.readings
+    }
+
+    /// Adds `reading`, or changes nothing. `ms` is Unix time if `dated`, and else the monotonic time.
+    pub(crate) fn push<T: Serialize + ?Sized>(
+        &mut self,
+        reading: &T,
+        (dated, ms): (bool, u64),
+        max_payload_bytes: usize,
+    ) -> Result<(), QueueError> {
+        let start = self.bytes.len();
+        let mut appender = Appender { bytes: &mut self.bytes, offered: 0 };
+        appender.extend(&[0; 2]);
+        appender.extend(&ms.to_le_bytes());
+        let error = match postcard::serialize_with_flavor(reading, appender) {
+            Err(_) => QueueError::Unserializable,
+            Ok(offered) if offered > N.min(HEADER_BYTES + max_payload_bytes) => QueueError::TooLarge,
+            Ok(offered) if offered > N - start => QueueError::Full,
+            Ok(offered) => {
+                let header = (offered - HEADER_BYTES) | if dated { DATED } else { 0 };
+                self.set(start, header as u8);
+                self.set(start + 1, (header >> 8) as u8);
+                self.readings += 1;
+                return Ok(());
+            }
+        };
+        while self.bytes.len() > start {
+            self.bytes.pop_back();
+        }
+        Err(error)
+    }
+
+    /// Removes the oldest reading, and returns the bytes that it took.
+    pub(crate) fn pop(&mut self) -> usize {
+        let size_bytes = HEADER_BYTES + self.payload_bytes(0);
+        for _ in 0..size_bytes {
+            self.bytes.pop_front();
+        }
+        self.readings -= 1;
+        size_bytes
+    }
+
+    /// The length of the payload of the reading that starts `at` bytes in.
+    pub(crate) fn payload_bytes(&self, at: usize) -> usize {
+        self.number(at, 2) as usize & !DATED
+    }
+
+    /// Adds the reading that starts `at` bytes in to a frame, and returns where the next starts.
+    pub(crate) fn write(&self, at: usize, now_ms: u64, out: &mut FrameWriter) -> usize {
+        let (payload_bytes, ms) = (self.payload_bytes(at), self.number(at + 2, 8));
+        let dated = self.number(at, 2) as usize & DATED != 0;
+        let stamp = if dated { Stamp::UnixMs(ms) } else { Stamp::AgeMs(now_ms.saturating_sub(ms)) };
+        Readings::begin_entry(out, stamp, payload_bytes);
+        let payload = at + HEADER_BYTES..at + HEADER_BYTES + payload_bytes;
+        payload.clone().for_each(|at| out.byte(self.get(at)));
+        payload.end
+    }
+
+    #[inline(never)]
+    fn number(&self, at: usize, size_bytes: usize) -> u64 {
+        (at..at + size_bytes).rev().fold(0, |value, at| value << 8 | u64::from(self.get(at)))
+    }
+
+    #[inline(never)]
+    fn get(&self, at: usize) -> u8 {
+        self.bytes.get(at).copied().unwrap_or_default()
+    }
+
+    fn set(&mut self, at: usize, byte: u8) {
+        if let Some(slot) = self.bytes.get_mut(at) {
+            *slot = byte;
+        }
+    }
+}
+
+/// Appends what fits and counts it all, which tells a full queue from a reading that is too large.
+struct Appender<'a, const N: usize> {
+    bytes: &'a mut Deque<u8, N>,
+    offered: usize,
+}
+
+impl<const N: usize> Appender<'_, N> {
+    #[inline(never)]
+    fn extend(&mut self, bytes: &[u8]) {
+        self.offered = self.offered.saturating_add(bytes.len());
+        for &byte in bytes {
+            let _ = self.bytes.push_back(byte);
+        }
+    }
+}
+
+impl<const N: usize> Flavor for Appender<'_, N> {
+    type Output = usize;
+
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.extend(bytes);
+        Ok(())
+    }
+
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.try_extend(&[byte])
+    }
+
+    fn finalize(self) -> postcard::Result<usize> {
+        Ok(self.offered)
+    }
+}

@@ -1,0 +1,306 @@
+//! The device's side of a session: numbering, acknowledgements and resends, with no I/O and no clock.
+
+use core::marker::PhantomData;
+
+use postcard_schema::Schema;
+use serde::Serialize;
+
+use crate::queue::{HEADER_BYTES, Queue, QueueError};
+use crate::wire::{
+    Frame, FrameWriter, Hello, MAX_FRAME_BYTES, MAX_IN_FLIGHT, MAX_REPLY_BYTES, Readings, Refusal, Reply,
+    Resume, SESSION_READINGS, Ticket, schema,
+};
+
+/// The first wait for an answer. Each silence doubles it, [`MAX_DOUBLINGS`] times at most.
+const RESEND_AFTER_MS: u32 = 2000;
+const MAX_DOUBLINGS: u8 = 4;
+
+/// Whether the gateway knows which session this link carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    MustGreet,
+    Greeted,
+    Open,
+    /// Silent until the deadline, because the gateway is full or has refused.
+    Resting,
+}
+
+/// Delivers readings of type `T`, given the bytes that arrive and the time.
+///
+/// `QUEUE` bytes hold the readings that are not yet acknowledged, each taking ten more than its
+/// postcard encoding. `FRAME` bytes hold what is being sent. Times are milliseconds on any clock
+/// that never goes back.
+///
+/// ```
+/// use dormouse_client::Session;
+///
+/// # let (boot, now_ms, received) = (1, 0, []);
+/// # let mut sent = Vec::new();
+/// let mut session = Session::<f32>::new("boiler", "temperatures", boot);
+/// session.queue(&61.5, now_ms)?;
+///
+/// // Whenever a reading is queued, bytes arrive, or `deadline_ms` passes:
+/// session.receive(&received, now_ms).expect("the gateway takes this device");
+/// while let Some(bytes) = session.transmit(now_ms) {
+///     sent.extend_from_slice(bytes);
+/// }
+/// assert_eq!((session.unacknowledged(), session.deadline_ms()), (1, Some(2000)));
+/// # Ok::<(), dormouse_client::QueueError>(())
+/// ```
+// The order is fixed because a Cortex-M0 reaches the first fields of a struct in one instruction.
+#[repr(C)]
+pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize = 256> {
+    phase: Phase,
+    silences: u8,
+    /// The number of the oldest queued reading.
+    first: u32,
+    /// How many of the queued readings have ever been sent.
+    sent: u32,
+    /// How many had been sent when the latest greeting was.
+    sent_before_greeting: u32,
+    /// How many have been sent since the latest greeting or silence, and the bytes that they take.
+    cursor: u32,
+    cursor_bytes: usize,
+    /// How many were given up, and have not been reported.
+    in_doubt: u32,
+    boot: u32,
+    greetings: u32,
+    /// The salt of an answer to the latest greeting.
+    answer_salt: u32,
+    deadline_ms: Option<u64>,
+    device: &'a str,
+    topic: &'a str,
+    ticket: Option<Ticket>,
+    incoming: heapless::Vec<u8, MAX_REPLY_BYTES>,
+    queue: Queue<QUEUE>,
+    outgoing: [u8; FRAME],
+    reading: PhantomData<fn(&T)>,
+}
+
+impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
+    Session<'a, T, QUEUE, FRAME>
+{
+    /// The longest body that is sure to fit in a frame, after a leading zero.
+    const MAX_BODY_BYTES: usize = FRAME - (FrameWriter::wire_bytes(FRAME) - FRAME) - 1;
+
+    /// Prepares to send to `topic` as `device`. Nothing is sent until there is a reading.
+    ///
+    /// `boot` must differ from one start of the device to the next, as a counter or a random number
+    /// does, if the link can repeat an old frame. TCP and a serial line cannot, so any value will do.
+    pub const fn new(device: &'a str, topic: &'a str, boot: u32) -> Self {
+        const {
+            assert!(FRAME <= MAX_FRAME_BYTES, "FRAME is larger than a gateway takes");
+            assert!(QUEUE / HEADER_BYTES <= MAX_IN_FLIGHT as usize, "QUEUE holds more than may be in flight");
+            assert!(
+                Hello::OVERHEAD_BYTES + schema::of::<T>().len() < Self::MAX_BODY_BYTES,
+                "FRAME is too small for the description of this reading's type"
+            );
+        }
+        Self {
+            phase: Phase::MustGreet,
+            silences: 0,
+            first: 0,
+            sent: 0,
+            sent_before_greeting: 0,
+            cursor: 0,
+            cursor_bytes: 0,
+            in_doubt: 0,
+            boot,
+            greetings: 0,
+            answer_salt: 0,
+            deadline_ms: None,
+            device,
+            topic,
+            ticket: None,
+            incoming: heapless::Vec::new(),
+            queue: Queue::new(),
+            outgoing: [0; FRAME],
+            reading: PhantomData,
+        }
+    }
+
+    /// Queues a reading taken at `now_ms`. The gateway works out its time from its age.
+    pub fn queue(&mut self, reading: &T, now_ms: u64) -> Result<(), QueueError> {
+        self.push(reading, (false, now_ms))
+    }
+
+    /// Queues a reading taken at `unix_ms`, by a clock that knows the date.
+    pub fn queue_at(&mut self, reading: &T, unix_ms: u64) -> Result<(), QueueError> {
+        self.push(reading, (true, unix_ms))
+    }
+
+    /// How many readings are in the queue. They leave it oldest first.
+    pub fn unacknowledged(&self) -> u32 {
+        self.queue.len()
+    }
+
+    /// How many readings have left the queue unacknowledged since the last call.
+    ///
+    /// This happens when a gateway no longer knows the session, and so cannot say whether it stored
+    /// what was in flight. Sending those again might double them.
+    pub fn take_in_doubt(&mut self) -> u32 {
+        core::mem::take(&mut self.in_doubt)
+    }
+
+    /// When to call [`transmit`](Self::transmit) if nothing else happens first.
+    pub fn deadline_ms(&self) -> Option<u64> {
+        self.deadline_ms
+    }
+
+    /// Notes that the link broke, so that whatever is sent next starts with a greeting.
+    pub fn link_lost(&mut self) {
+        self.incoming.clear();
+        if self.phase != Phase::Resting {
+            self.enter(Phase::MustGreet);
+        }
+    }
+
+    /// Returns whole frames to send. Call it until it returns `None`.
+    pub fn transmit(&mut self, now_ms: u64) -> Option<&[u8]> {
+        if self.deadline_ms.is_some_and(|deadline_ms| now_ms >= deadline_ms) {
+            // One silence is most likely a lost frame; more suggest a gateway that has restarted.
+            let resend = self.phase == Phase::Open && self.silences == 0;
+            self.enter(if resend { Phase::Open } else { Phase::MustGreet });
+            self.silences = MAX_DOUBLINGS.min(self.silences + 1);
+            (self.cursor, self.cursor_bytes) = (0, 0);
+        }
+        if self.queue.len() == 0 || self.phase == Phase::Resting {
+            return None;
+        }
+        self.deadline_ms.get_or_insert(now_ms + u64::from(RESEND_AFTER_MS << self.silences));
+
+        let mut out = FrameWriter::new(&mut self.outgoing);
+        if self.phase == Phase::MustGreet {
+            self.greetings = self.greetings.wrapping_add(1);
+            let hello = Hello {
+                boot: self.boot,
+                attempt: self.greetings,
+                resume: self.ticket.map(|ticket| Resume {
+                    ticket,
+                    first: self.first,
+                    in_doubt: self.sent > 0,
+                }),
+                device: self.device,
+                topic: self.topic,
+                schema: schema::of::<T>(),
+            };
+            self.answer_salt = hello.write(&mut out);
+            self.phase = Phase::Greeted;
+            self.sent_before_greeting = self.sent;
+            (self.cursor, self.cursor_bytes) = (0, 0);
+        }
+        // With nothing in doubt, readings follow the greeting at once and one round trip does for both.
+        if let Some(ticket) = &self.ticket
+            && (self.phase == Phase::Open || self.sent_before_greeting == 0)
+        {
+            let start = self.cursor;
+            Readings::begin(&mut out, self.first + start);
+            while self.cursor < self.queue.len().min(SESSION_READINGS - self.first)
+                && out.has_room(Readings::OVERHEAD_BYTES - 2 + self.queue.payload_bytes(self.cursor_bytes))
+            {
+                self.cursor_bytes = self.queue.write(self.cursor_bytes, now_ms, &mut out);
+                self.cursor += 1;
+            }
+            if self.cursor > start {
+                Readings::finish(&mut out, ticket.salt(), self.first + start);
+                self.sent = self.sent.max(self.cursor);
+            }
+        }
+        Some(out.into_bytes()).filter(|bytes| !bytes.is_empty())
+    }
+
+    /// Takes bytes from the gateway, cut anywhere. Noise and stale frames are ignored.
+    ///
+    /// After a refusal the readings stay queued, and the session asks again at its deadline.
+    pub fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal> {
+        let mut outcome = Ok(());
+        for &byte in bytes {
+            if byte != 0 {
+                // What overflows is no reply, and its check will fail.
+                let _ = self.incoming.push(byte);
+                continue;
+            }
+            let reply = Frame::open(&mut self.incoming)
+                .and_then(|frame| Some((Reply::parse(frame.body)?, frame.salt)));
+            self.incoming.clear();
+            if let Some((reply, salt)) = reply {
+                outcome = outcome.and(self.handle(reply, salt, now_ms));
+            }
+        }
+        outcome
+    }
+
+    fn push(&mut self, reading: &T, time: (bool, u64)) -> Result<(), QueueError> {
+        let described_bytes = self.device.len() + self.topic.len() + schema::of::<T>().len();
+        if Hello::OVERHEAD_BYTES + described_bytes > Self::MAX_BODY_BYTES {
+            return Err(QueueError::GreetingTooLarge);
+        }
+        self.queue.push(reading, time, Self::MAX_BODY_BYTES - Readings::OVERHEAD_BYTES)
+    }
+
+    fn handle(&mut self, reply: Reply, salt: u32, now_ms: u64) -> Result<(), Refusal> {
+        let answers = self.phase == Phase::Greeted && salt == self.answer_salt;
+        match reply {
+            Reply::Welcome { ticket, stored } if answers => {
+                self.ticket = Some(ticket);
+                self.enter(Phase::Open);
+                self.acknowledge(stored);
+            }
+            Reply::Ack { stored } if self.ticket.as_ref().is_some_and(|ticket| ticket.salt() == salt) => {
+                self.acknowledge(stored);
+            }
+            Reply::Refused(Refusal::UnknownSession) if answers => self.end_session(self.sent_before_greeting),
+            Reply::Refused(refusal) if answers => {
+                self.phase = Phase::Resting;
+                return Err(refusal);
+            }
+            Reply::Wait { ms } if salt == 0 => {
+                self.phase = Phase::Resting;
+                self.deadline_ms = Some(now_ms + u64::from(ms));
+            }
+            Reply::Greet if salt == 0 && self.phase == Phase::Open => self.enter(Phase::MustGreet),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn acknowledge(&mut self, stored: u32) {
+        let count = stored.saturating_sub(self.first);
+        if count > self.sent {
+            // Someone else wrote under this ticket, as when a gateway restored from a backup grants it twice.
+            self.end_session(self.sent);
+        } else if count > 0 {
+            self.remove(count);
+            self.silences = 0;
+            self.enter(Phase::Open);
+            if self.first == SESSION_READINGS {
+                self.end_session(0);
+            }
+        }
+    }
+
+    /// Gives up the oldest `in_doubt` readings. The others are known not to be stored, and start anew.
+    fn end_session(&mut self, in_doubt: u32) {
+        self.remove(in_doubt);
+        self.in_doubt = self.in_doubt.saturating_add(in_doubt);
+        (self.ticket, self.first, self.sent) = (None, 0, 0);
+        self.enter(Phase::MustGreet);
+    }
+
+    fn remove(&mut self, count: u32) {
+        for _ in 0..count {
+            self.cursor_bytes = self.cursor_bytes.saturating_sub(self.queue.pop());
+        }
+        self.first += count;
+        self.sent -= count;
+        self.cursor = self.cursor.saturating_sub(count);
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.deadline_ms = None;
+    }
+}
+
+#[cfg(test)]
+mod tests;
