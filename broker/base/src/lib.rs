@@ -1,1 +1,16 @@
-//! Identifiers, the memory budget, the clock and throttled logging.
+//! What every part of the gateway shares: identifiers, the memory budget, the clock and throttled logging.
+
+mod budget;
+mod clock;
+mod ids;
+mod memory;
+mod throttle;
+
+pub use budget::{Budget, Grant};
+pub use clock::wall_clock_ms;
+pub use ids::{LeaderEpoch, LogId, NodeId, Offset, ProducerId};
+pub use memory::Memory;
+pub use throttle::Throttle;
+
+#[doc(hidden)]
+pub use log;
