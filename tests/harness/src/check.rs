@@ -52,11 +52,11 @@ mod tests {
 
     #[test]
     fn a_duplicate_is_caught_wherever_it_is_planted() {
-        for original in 0..SENT.len() {
+        for (original, repeated) in SENT.iter().enumerate() {
             for place in original + 1..=SENT.len() {
                 let mut arrived = SENT.to_vec();
-                arrived.insert(place, SENT[original]);
-                assert_eq!(once_in_order(&SENT, &arrived), Err(Flaw::Repeated(&SENT[original])));
+                arrived.insert(place, *repeated);
+                assert_eq!(once_in_order(&SENT, &arrived), Err(Flaw::Repeated(repeated)));
             }
         }
     }

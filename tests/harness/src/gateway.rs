@@ -7,7 +7,10 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Outcome, Port, Process};
+use crate::{Link, Outcome, Port, Process};
+
+/// What `dormouse serve` logs, followed by its address, once it serves.
+pub const READY: &str = "listening for Kafka clients on";
 
 /// A command for the Dormouse binary at `program`, blind to the settings in the caller's environment.
 pub fn dormouse_command(program: impl AsRef<Path>) -> Command {
@@ -61,6 +64,12 @@ impl Gateway {
         self
     }
 
+    /// Starts it as a centre: it sends its clients through the link that is returned.
+    pub fn started_behind_a_link(self) -> (Self, Link) {
+        let link = Link::to(self.address());
+        (self.with("--advertise", link.address()).started(), link)
+    }
+
     /// Kills it if it is running, starts it and waits until it serves.
     pub fn restart(&mut self) {
         self.kill();
@@ -69,7 +78,7 @@ impl Gateway {
         command.args(["serve", "--volatile", "--data-dir"]).arg(self.folder.path());
         command.args(["--listen", &self.address().to_string()]);
         command.args(["--device-listen", &self.device_address().to_string()]).args(&self.flags);
-        self.process.insert(Process::spawn(&mut command, "")).wait_for_log("listening for Kafka clients on");
+        self.process.insert(Process::spawn(&mut command, "")).wait_for_log(READY);
     }
 
     /// Ends it with SIGKILL.

@@ -2,19 +2,26 @@
 //!
 //! Everything here panics when it cannot do its job, and cleans up when it is dropped.
 
+mod batch;
 mod check;
+mod client;
 mod gateway;
 mod kafka;
 mod link;
+mod outages;
 mod port;
 mod process;
 mod readings;
+mod sensors;
 mod wait;
 
+pub use batch::{Producer, Record};
 pub use check::{Flaw, once_in_order};
-pub use gateway::{Gateway, dormouse_command};
+pub use client::Client;
+pub use gateway::{Gateway, READY, dormouse_command};
 pub use kafka::{Kafka, java_tool, peer_path};
 pub use link::Link;
+pub use outages::Outages;
 pub use port::Port;
 pub use process::{Outcome, Process, run};
 pub use readings::Reading;

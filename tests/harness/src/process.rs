@@ -73,6 +73,11 @@ impl Process {
         });
     }
 
+    /// Sends SIGCONT.
+    pub fn resume(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+
     /// Sends SIGTERM and waits for the end.
     pub fn terminate(self) -> Outcome {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();

@@ -1,9 +1,12 @@
 //! Readings from an office room: made up, or from a file.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+
+use crate::once_in_order;
 
 /// One line of a data file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,6 +53,23 @@ impl Reading {
     /// Reads one JSON object, ignoring fields that a reading does not have.
     pub fn from_json(json: &str) -> Self {
         serde_json::from_str(json).unwrap_or_else(|error| panic!("{json:?} is not a reading: {error}"))
+    }
+
+    /// Asserts that the JSON `values` hold each of the readings `sent` once, with each device's in order.
+    #[track_caller]
+    pub fn assert_arrived(sent: &[Self], values: &[impl AsRef<str>]) {
+        let arrived: Vec<_> = values.iter().map(|value| Self::from_json(value.as_ref())).collect();
+        let [sent, arrived] =
+            [sent, &arrived].map(|all| Self::by_device(all).into_values().flatten().collect::<Vec<_>>());
+        once_in_order(&sent, &arrived).unwrap();
+    }
+
+    pub(crate) fn by_device(readings: &[Self]) -> BTreeMap<String, Vec<Self>> {
+        let mut devices = BTreeMap::<_, Vec<_>>::new();
+        for reading in readings {
+            devices.entry(reading.device.clone()).or_default().push(reading.clone());
+        }
+        devices
     }
 
     /// The lines of the JSON Lines `file`, or `count` generated ones if there is none.
