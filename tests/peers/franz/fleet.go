@@ -6,8 +6,11 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"log"
 	"os"
+	"os/signal"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -18,27 +21,22 @@ var (
 	duration    = flag.Duration("duration", time.Second, "fleet: how long to send for")
 )
 
-// What one client did: a latency for each acknowledged reading.
-type sender struct {
-	client      *kgo.Client
-	LatenciesUs []int64 `json:"latencies_us"`
-}
-
-// Client number n sends line (n + i) of standard input as its reading i, keyed "sensor-n", to partition n modulo
-// -partitions, and waits for the acknowledgement before the next. Reading 0 sets the connection up and is not timed.
-// Prints "ready" before the timed part, "done" after it, and then the senders as JSON.
+// Client number n sends lines of standard input, starting n shares of the way in, keyed "sensor-n", to partition n
+// modulo -partitions, and waits for each acknowledgement. Its first reading sets the connection up and is not timed.
+// Pauses before the timed part and after it, then prints each client's latencies as JSON.
 func fleet() {
 	input, err := io.ReadAll(os.Stdin)
 	check(err)
 	lines := bytes.Split(bytes.TrimSpace(input), []byte("\n"))
-	senders := make([]sender, *senderCount)
+	senders := make([]*kgo.Client, *senderCount)
+	latenciesUs := make([][]int64, *senderCount)
 	send := func(n, i int) {
 		record := &kgo.Record{
 			Key:       fmt.Appendf(nil, "sensor-%d", n),
-			Value:     lines[(n+i)%len(lines)],
+			Value:     lines[(n*len(lines)/len(senders)+i)%len(lines)],
 			Partition: int32(n % *partitions),
 		}
-		check(senders[n].client.ProduceSync(ctx, record).FirstErr())
+		check(senders[n].ProduceSync(ctx, record).FirstErr())
 	}
 	together := func(work func(n int)) {
 		var running sync.WaitGroup
@@ -49,18 +47,27 @@ func fleet() {
 	}
 
 	together(func(n int) {
-		senders[n].client = connect(kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
+		senders[n] = connect(kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
 			kgo.RecordPartitioner(kgo.ManualPartitioner()))
+		latenciesUs[n] = []int64{}
 		send(n, 0)
 	})
-	fmt.Println("ready")
+	pause("ready")
 	deadline := time.Now().Add(*duration)
 	together(func(n int) {
 		for sent := time.Now(); sent.Before(deadline); sent = time.Now() {
-			send(n, len(senders[n].LatenciesUs)+1)
-			senders[n].LatenciesUs = append(senders[n].LatenciesUs, time.Since(sent).Microseconds())
+			send(n, len(latenciesUs[n])+1)
+			latenciesUs[n] = append(latenciesUs[n], time.Since(sent).Microseconds())
 		}
 	})
-	fmt.Println("done")
-	check(json.NewEncoder(os.Stdout).Encode(senders))
+	pause("done")
+	check(json.NewEncoder(os.Stdout).Encode(latenciesUs))
+}
+
+// Logs the reason and waits for SIGCONT, so that the benchmark can read its counters.
+func pause(reason string) {
+	resumed := make(chan os.Signal, 1)
+	signal.Notify(resumed, syscall.SIGCONT)
+	log.Print(reason)
+	<-resumed
 }

@@ -1,0 +1,7 @@
+//! Dormouse beside real Apache Kafka and real Kafka clients. Run `tests/install-peers` first.
+
+mod clients;
+mod compatibility;
+mod main_job;
+
+const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

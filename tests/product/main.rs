@@ -1,0 +1,24 @@
+//! The `dormouse` binary, run as its users run it. These tests need nothing but Rust.
+
+mod bad_requests;
+mod commands;
+mod lifecycle;
+mod settings;
+mod uplink;
+
+use std::process::Command;
+
+use dormouse_harness::{Gateway, dormouse_command};
+
+const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");
+
+/// `dormouse` with these arguments, which are split at spaces.
+fn dormouse(arguments: &str) -> Command {
+    let mut command = dormouse_command(DORMOUSE);
+    command.args(arguments.split_whitespace());
+    command
+}
+
+fn running_gateway() -> Gateway {
+    Gateway::new(DORMOUSE).started()
+}
