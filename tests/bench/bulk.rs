@@ -1,0 +1,106 @@
+//! *bulk*: one batching producer, then one consumer that reads it all.
+
+use std::collections::VecDeque;
+use std::process;
+use std::time::Instant;
+
+use dormouse_harness::{Client, Producer, once_in_order};
+use dormouse_records::{Batches, Codec};
+
+use crate::TOPIC;
+use crate::brokers::Broker;
+use crate::meter::{Meter, Sample};
+
+pub const PARTITIONS: i32 = 8;
+/// A request holds a batch for each partition. With office readings that is just under 1 MiB, the most that
+/// stock producers send.
+const BATCH_RECORDS: usize = 900;
+const REQUEST_RECORDS: usize = BATCH_RECORDS * PARTITIONS as usize;
+/// The most that an idempotent producer may have.
+const REQUESTS_IN_FLIGHT: usize = 5;
+
+/// The data cut into batches, which the requests go round and round.
+struct Plan<'a> {
+    batches: Vec<Vec<&'a str>>,
+    requests: usize,
+}
+
+impl Plan<'_> {
+    fn batch_number(&self, request: usize, partition: i32) -> usize {
+        (request + partition as usize * self.batches.len() / PARTITIONS as usize) % self.batches.len()
+    }
+}
+
+/// One round of at least `records` records.
+pub fn run(broker: &Broker, lines: &[String], records: u32, codec: Codec) -> Vec<(&'static str, Sample)> {
+    let mut endless = lines.iter().map(String::as_str).cycle();
+    let batches =
+        (0..lines.len().div_ceil(BATCH_RECORDS)).map(|_| endless.by_ref().take(BATCH_RECORDS).collect());
+    let plan = Plan { batches: batches.collect(), requests: (records as usize).div_ceil(REQUEST_RECORDS) };
+    let starts = broker.end_offsets(PARTITIONS);
+    let samples = vec![(" write", write(broker, &plan, codec)), (" read", read(broker, &plan, &starts))];
+    read_back(broker, &plan, &starts);
+    samples
+}
+
+/// Batches are built and compressed beforehand, so that the producer is not the limit.
+fn write(broker: &Broker, plan: &Plan, codec: Codec) -> Sample {
+    let mut client = Client::connect(broker.address());
+    let producer = client.new_producer();
+    let built = plan.batches.iter().map(|values| producer.clone().batch(codec, None, values.iter().copied()));
+    let built: Vec<_> = built.collect();
+    // Sequences count in each partition separately.
+    let mut producers: Vec<Producer> = vec![producer; PARTITIONS as usize];
+    let (mut in_flight, mut latencies) = (VecDeque::new(), Vec::new());
+
+    let meter = Meter::start(broker, process::id());
+    while latencies.len() < plan.requests {
+        let request = latencies.len() + in_flight.len();
+        if request < plan.requests && in_flight.len() < REQUESTS_IN_FLIGHT {
+            let batches = (0..).zip(&mut producers).map(|(partition, producer)| {
+                (partition, producer.renumbered(&built[plan.batch_number(request, partition)]))
+            });
+            in_flight.push_back(Instant::now());
+            client.send_batches(TOPIC, batches);
+        } else {
+            client.acknowledgement().unwrap();
+            latencies.extend(in_flight.pop_front().map(|sent_at| sent_at.elapsed()));
+        }
+    }
+    meter.stop()(plan.requests * REQUEST_RECORDS, latencies)
+}
+
+/// Only the headers of batches are looked at, so that the consumer is not the limit.
+fn read(broker: &Broker, plan: &Plan, starts: &[i64]) -> Sample {
+    let mut client = Client::connect(broker.address());
+    let ends = broker.end_offsets(PARTITIONS);
+    let (mut positions, mut latencies) = (starts.to_vec(), Vec::new());
+
+    let meter = Meter::start(broker, process::id());
+    while positions != ends {
+        let before = positions.clone();
+        let unfinished =
+            (0..).zip(before.iter().copied()).filter(|&(partition, at)| at < ends[partition as usize]);
+        let asked_at = Instant::now();
+        for (partition, bytes) in client.fetch(TOPIC, unfinished) {
+            if let Some(last) = Batches::new(&bytes).last() {
+                positions[partition as usize] = last.end_offset().0;
+            }
+        }
+        latencies.push(asked_at.elapsed());
+        assert_ne!(positions, before, "a fetch brought nothing");
+    }
+    meter.stop()(plan.requests * REQUEST_RECORDS, latencies)
+}
+
+/// Checks that the log holds, from `starts` on, just what was acknowledged, in order.
+fn read_back(broker: &Broker, plan: &Plan, starts: &[i64]) {
+    let mut client = Client::connect(broker.address());
+    for (partition, &start) in (0..).zip(starts) {
+        let sent =
+            (0..plan.requests).flat_map(|request| &plan.batches[plan.batch_number(request, partition)]);
+        let stored = client.read(TOPIC, partition, start);
+        let stored: Vec<_> = stored.iter().map(|record| &*record.value).collect();
+        once_in_order(&sent.copied().collect::<Vec<_>>(), &stored).unwrap();
+    }
+}
