@@ -80,6 +80,7 @@ impl<const N: usize> Queue<N> {
     }
 
     /// Removes the oldest reading, and returns the bytes that it took.
+    #[inline(never)]
     pub(crate) fn pop(&mut self) -> usize {
         let size_bytes = HEADER_BYTES + self.payload_bytes(0);
         for _ in 0..size_bytes {

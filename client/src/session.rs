@@ -80,8 +80,7 @@ pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize =
 impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
     Session<'a, T, QUEUE, FRAME>
 {
-    /// The longest body that is sure to fit in a frame, after a leading zero.
-    const MAX_BODY_BYTES: usize = FRAME - (FrameWriter::wire_bytes(FRAME) - FRAME) - 1;
+    const MAX_BODY_BYTES: usize = FrameWriter::max_body_bytes(FRAME);
 
     /// Prepares to send to `topic` as `device`. Nothing is sent until there is a reading.
     ///

@@ -13,8 +13,16 @@ static CRC: Crc<u32, Lookup> = Crc::<u32, Lookup>::new(&CRC_32_ISO_HDLC);
 /// The COBS code of a run that ends because it is full, not at a zero.
 const FULL_RUN: usize = 0xff;
 
+/// The check and the closing zero.
+const TRAILER_BYTES: usize = 5;
+
 pub(super) fn crc32(bytes: &[u8]) -> u32 {
     CRC.checksum(bytes)
+}
+
+/// COBS adds a byte, and one more in every 254. This bounds that without dividing, which a Cortex-M0 cannot.
+const fn headroom(buffer_bytes: usize) -> usize {
+    1 + (buffer_bytes >> 7)
 }
 
 /// A received frame. It is intact only if `salt` is the one that its kind calls for.
@@ -57,23 +65,19 @@ pub struct FrameWriter<'a> {
     out: &'a mut [u8],
     /// Where the last whole frame ends.
     finished: usize,
-    /// Where the code of the current COBS run goes.
-    run_start: usize,
-    /// Where the next byte goes.
+    /// Where the next byte of the body goes. The body starts after some headroom, and is encoded in place.
     at: usize,
-    digest: crc::Digest<'static, u32, Lookup>,
 }
 
 impl<'a> FrameWriter<'a> {
     /// Starts at the beginning of `out`.
     pub fn new(out: &'a mut [u8]) -> Self {
-        Self { out, finished: 0, run_start: 0, at: 1, digest: CRC.digest() }
+        Self { at: headroom(out.len()), out, finished: 0 }
     }
 
-    /// The most that a body of `body_bytes` takes on the wire.
-    pub const fn wire_bytes(body_bytes: usize) -> usize {
-        // One code per 254 bytes, bounded without the division that a Cortex-M0 lacks.
-        body_bytes + (body_bytes >> 7) + 6
+    /// The longest body that fits in a buffer of `buffer_bytes`, even after a leading zero.
+    pub(crate) const fn max_body_bytes(buffer_bytes: usize) -> usize {
+        buffer_bytes - 1 - headroom(buffer_bytes) - TRAILER_BYTES
     }
 
     /// The whole frames written so far.
@@ -83,29 +87,20 @@ impl<'a> FrameWriter<'a> {
 
     /// Whether the current frame could end after `body_bytes` more.
     pub(crate) fn has_room(&self, body_bytes: usize) -> bool {
-        self.at + Self::wire_bytes(body_bytes) <= self.out.len()
+        self.at + body_bytes + TRAILER_BYTES <= self.out.len()
     }
 
     /// Writes a zero, which ends a frame, or whatever noise the receiver has gathered.
-    pub(crate) fn delimit(&mut self) {
-        self.set(self.run_start, 0);
-        self.run_start += 1;
-        self.at = self.run_start + 1;
-        if self.run_start <= self.out.len() {
-            self.finished = self.run_start;
-        }
+    pub(super) fn delimit(&mut self) {
+        self.set(self.finished, 0);
+        self.finished += 1;
+        self.at = self.body_start();
     }
 
     #[inline(never)]
     pub(crate) fn byte(&mut self, byte: u8) {
-        self.digest.update(&[byte]);
-        if byte != 0 {
-            self.set(self.at, byte);
-            self.at += 1;
-        }
-        if byte == 0 || self.at - self.run_start == FULL_RUN {
-            self.end_run();
-        }
+        self.set(self.at, byte);
+        self.at += 1;
     }
 
     #[inline(never)]
@@ -134,18 +129,34 @@ impl<'a> FrameWriter<'a> {
 
     /// Ends the current frame, and returns the CRC-32 of its body.
     pub(super) fn finish(&mut self, salt: u32) -> u32 {
-        let crc = self.digest.clone().finalize();
+        let start = self.body_start();
+        let crc = crc32(self.out.get(start..self.at).unwrap_or_default());
+        if !self.has_room(0) {
+            self.at = start;
+            return crc;
+        }
         self.u32(crc ^ salt);
-        self.end_run();
+        // COBS ends the last run as if a zero followed.
+        self.byte(0);
+        let mut run_bytes = 1;
+        for from in start..self.at {
+            let byte = self.out.get(from).copied().unwrap_or_default();
+            if byte != 0 {
+                self.set(self.finished + run_bytes, byte);
+                run_bytes += 1;
+            }
+            if byte == 0 || run_bytes == FULL_RUN {
+                self.set(self.finished, run_bytes as u8);
+                self.finished += run_bytes;
+                run_bytes = 1;
+            }
+        }
         self.delimit();
-        self.digest = CRC.digest();
         crc
     }
 
-    fn end_run(&mut self) {
-        self.set(self.run_start, (self.at - self.run_start) as u8);
-        self.run_start = self.at;
-        self.at += 1;
+    fn body_start(&self) -> usize {
+        self.finished + headroom(self.out.len())
     }
 
     fn set(&mut self, at: usize, byte: u8) {
@@ -168,13 +179,14 @@ mod tests {
     }
 
     #[test]
-    fn bodies_of_every_length_survive_within_the_stated_size() {
+    fn the_longest_body_for_each_buffer_survives() {
         let mut random = fastrand::Rng::with_seed(1);
-        for length in 0..800 {
+        for room in 7..800 {
+            let length = FrameWriter::max_body_bytes(room);
             for bytes in [0..=0, 0..=3, 0..=255, 1..=255] {
                 let body: Vec<u8> = (0..length).map(|_| random.u8(bytes.clone())).collect();
                 let salt = random.u32(..);
-                let mut wire = framed(&body, salt, FrameWriter::wire_bytes(length));
+                let mut wire = framed(&body, salt, room);
                 assert_eq!(wire.pop(), Some(0));
                 assert!(!wire.contains(&0));
                 let frame = Frame::open(&mut wire).unwrap();
