@@ -1,0 +1,112 @@
+//! The Kafka client that the uplink and the command line share.
+//!
+//! A [`Client`] never retries: only its caller knows whether sending again is safe. Each operation on
+//! partitions takes a list, asks all their leaders at once and returns one result for each entry, in
+//! order. Record batches pass through as raw bytes.
+
+mod address;
+mod connection;
+mod error;
+mod metadata;
+mod partitions;
+mod routing;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::time::Duration;
+
+pub use address::{Address, InvalidAddress};
+use connection::{Api, Connection};
+pub use error::{Error, Result};
+pub use kafka_protocol::ResponseError;
+pub use metadata::{Metadata, NewTopic, PartitionInfo, TopicInfo};
+pub use partitions::{KnownProducer, OffsetQuery};
+pub use routing::Target;
+
+/// Connections to the brokers of one cluster, each opened on first use.
+pub struct Client {
+    bootstrap: Address,
+    max_response_bytes: usize,
+    patience: Cell<Duration>,
+    /// A connection leaves this map while it is in use and returns only after a whole exchange, so a
+    /// failed or cancelled call never leaves half a frame for the next one.
+    idle: RefCell<HashMap<Address, Connection>>,
+    /// The brokers that the cluster last named, which stand in when the bootstrap broker is down.
+    brokers: RefCell<Vec<Address>>,
+}
+
+impl Client {
+    /// A client that gives up on a broker after `patience` without a byte moving, and refuses responses
+    /// above `max_response_bytes`. It connects to nothing yet.
+    pub fn new(bootstrap: Address, patience: Duration, max_response_bytes: usize) -> Self {
+        Self {
+            bootstrap,
+            max_response_bytes,
+            patience: Cell::new(patience),
+            idle: RefCell::default(),
+            brokers: RefCell::default(),
+        }
+    }
+
+    /// The address that the client was given.
+    pub fn bootstrap(&self) -> &Address {
+        &self.bootstrap
+    }
+
+    /// Changes how long a broker may stay silent.
+    pub fn set_patience(&self, patience: Duration) {
+        self.patience.set(patience);
+    }
+
+    /// Closes every connection, so that the next call looks its broker's name up again.
+    pub fn disconnect(&self) {
+        self.idle.borrow_mut().clear();
+    }
+
+    /// How long a broker may work on a request: short enough for its own verdict to beat our deadline.
+    fn broker_timeout_ms(&self) -> i32 {
+        i32::try_from(self.patience.get().as_millis() * 3 / 4).unwrap_or(i32::MAX)
+    }
+
+    async fn connect(&self, broker: &Address) -> Result<Connection> {
+        let idle = self.idle.borrow_mut().remove(broker);
+        if let Some(mut connection) = idle
+            && connection.is_usable().await
+        {
+            return Ok(connection);
+        }
+        Connection::open(broker, self.patience.get(), self.max_response_bytes).await
+    }
+
+    /// Connects to whichever broker is cheapest to reach.
+    async fn connect_any(&self) -> Result<Connection> {
+        let mut candidates = vec![self.bootstrap.clone()];
+        candidates.extend(self.brokers.borrow().iter().filter(|broker| **broker != self.bootstrap).cloned());
+        if let Some(open) = candidates.iter().position(|broker| self.idle.borrow().contains_key(broker)) {
+            candidates.swap(0, open);
+        }
+        let first_failure = match self.connect(&candidates[0]).await {
+            Ok(connection) => return Ok(connection),
+            Err(error) => error,
+        };
+        for broker in &candidates[1..] {
+            if let Ok(connection) = self.connect(broker).await {
+                return Ok(connection);
+            }
+        }
+        Err(first_failure)
+    }
+
+    async fn call<R: Api>(&self, mut connection: Connection, request: &R) -> Result<R::Response> {
+        let response = connection.call(request, self.patience.get()).await?;
+        self.idle.borrow_mut().insert(connection.broker().clone(), connection);
+        Ok(response)
+    }
+
+    async fn call_any<R: Api>(&self, request: &R) -> Result<R::Response> {
+        self.call(self.connect_any().await?, request).await
+    }
+}
+
+#[cfg(test)]
+mod tests;

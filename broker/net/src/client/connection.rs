@@ -1,0 +1,199 @@
+//! One connection to one broker: framing, version negotiation and deadlines.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use async_net::TcpStream;
+use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::messages::{self, ApiVersionsRequest, RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes, VersionRange};
+use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use smol::{Timer, future};
+
+use super::{Address, Error, Result};
+
+/// Mobile networks forget a quiet connection without telling either end, some after two minutes.
+const MAX_IDLE: Duration = Duration::from_secs(110);
+
+/// A request that the client sends.
+pub(super) trait Api: Request {
+    const NAME: &'static str;
+    /// The versions that have every field we need, and that name topics rather than ids.
+    const USABLE: VersionRange;
+}
+
+macro_rules! apis {
+    ($($request:ident $name:literal $min:literal..=$max:literal,)*) => {$(
+        impl Api for messages::$request {
+            const NAME: &'static str = $name;
+            const USABLE: VersionRange = VersionRange { min: $min, max: $max };
+        }
+    )*};
+}
+
+apis! {
+    ApiVersionsRequest "ApiVersions" 0..=0,
+    CreateTopicsRequest "CreateTopics" 4..=7,
+    DeleteTopicsRequest "DeleteTopics" 1..=5,
+    DescribeProducersRequest "DescribeProducers" 0..=0,
+    FetchRequest "Fetch" 9..=12,
+    InitProducerIdRequest "InitProducerId" 0..=4,
+    ListOffsetsRequest "ListOffsets" 4..=7,
+    MetadataRequest "Metadata" 4..=12,
+    ProduceRequest "Produce" 3..=9,
+}
+
+/// What a connection runs over.
+trait Transport: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
+
+pub(super) struct Connection {
+    broker: Address,
+    stream: Box<dyn Transport>,
+    max_response_bytes: usize,
+    versions: Vec<(i16, VersionRange)>,
+    correlation_id: i32,
+    last_used: Instant,
+}
+
+impl Connection {
+    pub async fn open(broker: &Address, patience: Duration, max_response_bytes: usize) -> Result<Self> {
+        let unreachable = |cause| Error::Unreachable { broker: broker.clone(), cause };
+        let stream = within(patience, dial(broker)).await.map_err(|error| unreachable(error.to_string()))?;
+        let mut connection = Self {
+            broker: broker.clone(),
+            stream: Box::new(stream),
+            max_response_bytes,
+            versions: vec![(ApiVersionsRequest::KEY, ApiVersionsRequest::USABLE)],
+            correlation_id: 0,
+            last_used: Instant::now(),
+        };
+        let offered = match connection.call(&ApiVersionsRequest::default(), patience).await {
+            Ok(response) => response.api_keys,
+            Err(Error::Disconnected { .. }) => {
+                return Err(unreachable("it hung up without answering".into()));
+            }
+            Err(Error::TimedOut { .. }) => return Err(unreachable(format!("no answer within {patience:?}"))),
+            // Read as a length, the first bytes of HTTP, TLS or SSH are huge.
+            Err(Error::TooLarge { .. }) => return Err(connection.malformed("it speaks another protocol")),
+            Err(error) => return Err(error),
+        };
+        connection.versions = offered
+            .iter()
+            .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }))
+            .collect();
+        Ok(connection)
+    }
+
+    pub fn broker(&self) -> &Address {
+        &self.broker
+    }
+
+    /// Whether an idle connection is worth a request. A broker never speaks first, so anything to read
+    /// means that it has hung up.
+    pub async fn is_usable(&mut self) -> bool {
+        self.last_used.elapsed() < MAX_IDLE && future::poll_once(self.stream.read(&mut [0])).await.is_none()
+    }
+
+    pub async fn call<R: Api>(&mut self, request: &R, patience: Duration) -> Result<R::Response> {
+        let unsupported = |broker: &Address| Error::Unsupported { broker: broker.clone(), request: R::NAME };
+        let version = self.version(R::KEY, R::USABLE).ok_or_else(|| unsupported(&self.broker))?;
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        let header = RequestHeader::default()
+            .with_request_api_key(R::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.correlation_id)
+            .with_client_id(Some(StrBytes::from_static_str("dormouse")));
+        let frame = encode(&header, request).ok_or_else(|| unsupported(&self.broker))?;
+        let mut body = self.exchange(frame, R::Response::header_version(version), patience).await?;
+        R::Response::decode(&mut body, version).map_err(|error| self.malformed(error))
+    }
+
+    fn version(&self, key: i16, usable: VersionRange) -> Option<i16> {
+        let (_, offered) = self.versions.iter().find(|(offered, _)| *offered == key)?;
+        Some(offered.intersect(&usable)).filter(|shared| !shared.is_empty()).map(|shared| shared.max)
+    }
+
+    /// Sends a frame and returns the body of its response.
+    async fn exchange(&mut self, frame: BytesMut, header_version: i16, patience: Duration) -> Result<Bytes> {
+        self.write(frame, patience).await.map_err(|error| self.broken(error, patience))?;
+        let mut size = [0; 4];
+        self.read(&mut size, patience).await.map_err(|error| self.broken(error, patience))?;
+        let (size_bytes, limit_bytes) = (u32::from_be_bytes(size) as usize, self.max_response_bytes);
+        if size_bytes > limit_bytes {
+            return Err(Error::TooLarge { broker: self.broker.clone(), size_bytes, limit_bytes });
+        }
+        let mut response = vec![0; size_bytes];
+        self.read(&mut response, patience).await.map_err(|error| self.broken(error, patience))?;
+        let mut response = Bytes::from(response);
+        let header =
+            ResponseHeader::decode(&mut response, header_version).map_err(|error| self.malformed(error))?;
+        if header.correlation_id != self.correlation_id {
+            return Err(self.malformed("it answered another request"));
+        }
+        self.last_used = Instant::now();
+        Ok(response)
+    }
+
+    // Deadlines apply to each step rather than the whole frame, so that a slow link is not a dead one.
+    async fn write(&mut self, frame: BytesMut, patience: Duration) -> io::Result<()> {
+        let mut rest = &frame[..];
+        while !rest.is_empty() {
+            rest = &rest[progress(within(patience, self.stream.write(rest)).await?)?..];
+        }
+        within(patience, self.stream.flush()).await
+    }
+
+    async fn read(&mut self, mut rest: &mut [u8], patience: Duration) -> io::Result<()> {
+        while !rest.is_empty() {
+            let count = progress(within(patience, self.stream.read(rest)).await?)?;
+            rest = &mut rest[count..];
+        }
+        Ok(())
+    }
+
+    fn broken(&self, error: io::Error, patience: Duration) -> Error {
+        let broker = self.broker.clone();
+        match error.kind() {
+            io::ErrorKind::TimedOut => Error::TimedOut { broker, patience },
+            _ => Error::Disconnected { broker, cause: error.to_string() },
+        }
+    }
+
+    fn malformed(&self, cause: impl ToString) -> Error {
+        Error::Malformed { broker: self.broker.clone(), cause: cause.to_string() }
+    }
+}
+
+async fn dial(broker: &Address) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect((broker.host.as_str(), broker.port)).await?;
+    stream.set_nodelay(true)?;
+    // Otherwise the kernel goes on retransmitting an abandoned request for minutes, even after the
+    // process has died, and it can arrive long after its sender concluded that it was lost.
+    rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+    Ok(stream)
+}
+
+fn encode<R: Api>(header: &RequestHeader, request: &R) -> Option<BytesMut> {
+    let version = header.request_api_version;
+    let header_version = R::header_version(version);
+    let size_bytes = header.compute_size(header_version).ok()? + request.compute_size(version).ok()?;
+    let mut frame = BytesMut::with_capacity(4 + size_bytes);
+    frame.put_i32(size_bytes.try_into().ok()?);
+    header.encode(&mut frame, header_version).ok()?;
+    request.encode(&mut frame, version).ok()?;
+    Some(frame)
+}
+
+fn progress(count: usize) -> io::Result<usize> {
+    if count == 0 { Err(io::Error::other("closed by the broker")) } else { Ok(count) }
+}
+
+async fn within<T>(patience: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    future::or(work, async {
+        Timer::after(patience).await;
+        Err(io::ErrorKind::TimedOut.into())
+    })
+    .await
+}
