@@ -1,0 +1,187 @@
+//! The slow work: writing and reading segments, and checkpoints. Each task is short, so that reads can go between.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use dormouse_base::{LogId, Offset};
+
+use crate::checkpoint::{self, Head, Snapshot};
+use crate::disk::{Disk, PAGE_BYTES, if_present, write_zeros};
+use crate::format::{Packer, Salt};
+use crate::read::{ColdRead, Found};
+use crate::segment::{Segment, SegmentReader, SegmentWriter};
+use crate::tail::{Piece, next_block};
+
+const BOOKMARKS: usize = 256;
+
+/// Work for the [`Archive`].
+#[derive(Debug)]
+pub struct Task(pub(crate) Job);
+
+/// The outcome of a [`Task`].
+#[derive(Debug)]
+pub struct Done(pub(crate) io::Result<Outcome>);
+
+#[derive(Debug)]
+pub(crate) enum Job {
+    Spill(Vec<Spill>),
+    Delete(Vec<(String, u64)>),
+    StartCheckpoint {
+        snapshot: Snapshot,
+        journal_position: u64,
+    },
+    /// Pads each file from the end of its range to the end of the page, and flushes the range.
+    Flush(Vec<(String, Range<u64>)>),
+    FinishCheckpoint(Head),
+}
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// Each segment as it now is, or as it was if the filesystem is full.
+    Spilled(Vec<(LogId, Result<Segment, Segment>)>),
+    Deleted {
+        bytes: u64,
+    },
+    CheckpointStarted(Head),
+    Flushed,
+    CheckpointFinished(Head),
+}
+
+/// Moves the front of a tail to a segment. The journal still holds it, so no flush is needed yet.
+#[derive(Debug)]
+pub(crate) struct Spill {
+    pub(crate) log: LogId,
+    pub(crate) segment: Segment,
+    pub(crate) pieces: Vec<Piece>,
+}
+
+/// Runs tasks and cold reads, in the order that the store gave them out.
+pub struct Archive {
+    disk: Arc<dyn Disk>,
+    salt: Salt,
+    block_bytes: usize,
+    /// The copy that may be torn or stale comes first, so that the good one is kept until it has been replaced.
+    checkpoint_names: [&'static str; 2],
+    packer: Packer,
+    /// Where recent reads stopped, as file, offset and position, so that a reader going forward needs no search.
+    bookmarks: VecDeque<(u64, Offset, u64)>,
+}
+
+impl Archive {
+    pub(crate) fn new(
+        disk: Arc<dyn Disk>,
+        salt: Salt,
+        block_bytes: usize,
+        checkpoint_names: [&'static str; 2],
+    ) -> Self {
+        Self {
+            disk,
+            salt,
+            block_bytes,
+            checkpoint_names,
+            packer: Packer::default(),
+            bookmarks: VecDeque::new(),
+        }
+    }
+
+    /// Does a task.
+    pub fn run(&mut self, Task(job): Task) -> Done {
+        Done(self.try_run(job))
+    }
+
+    /// Reads from a segment.
+    pub fn read(&mut self, read: &ColdRead) -> io::Result<Found> {
+        let ColdRead { log, segment, query } = read;
+        let Some(file) = if_present(self.disk.open(&segment.name(*log)))? else {
+            let mut found = Found {
+                batches: Vec::new(),
+                next: query.from.max(segment.offsets.start),
+                damage: Vec::new(),
+            };
+            read.pass_damage(&mut found, segment.offsets.end);
+            return Ok(found);
+        };
+        let bookmark = self
+            .bookmarks
+            .iter()
+            .rposition(|&(file, offset, _)| (file, offset) == (segment.file, query.from));
+        let position =
+            bookmark.filter(|_| query.since_ms == i64::MIN).and_then(|index| self.bookmarks.remove(index));
+        let mut reader = SegmentReader::new(file, self.salt, segment);
+        let (found, position) =
+            read.run(&mut reader, position.map(|(.., position)| position), &mut self.packer)?;
+        if self.bookmarks.len() == BOOKMARKS {
+            self.bookmarks.pop_front();
+        }
+        self.bookmarks.push_back((segment.file, found.next, position));
+        Ok(found)
+    }
+
+    fn try_run(&mut self, job: Job) -> io::Result<Outcome> {
+        Ok(match job {
+            Job::Spill(spills) => {
+                let outcome = |spill: Spill| match self.spill(&spill) {
+                    Ok(segment) => Ok((spill.log, Ok(segment))),
+                    Err(error) if is_full(&error) => Ok((spill.log, Err(spill.segment))),
+                    Err(error) => Err(error),
+                };
+                Outcome::Spilled(spills.into_iter().map(outcome).collect::<Result<_, _>>()?)
+            }
+            Job::Delete(files) => {
+                files.iter().try_for_each(|(name, _)| if_present(self.disk.remove(name)).map(drop))?;
+                Outcome::Deleted { bytes: files.iter().map(|(_, bytes)| bytes).sum() }
+            }
+            Job::StartCheckpoint { snapshot, journal_position } => {
+                let file = self.disk.open(self.checkpoint_names[0])?;
+                let head = checkpoint::write_body(
+                    &*file,
+                    snapshot,
+                    self.salt,
+                    journal_position,
+                    self.block_bytes,
+                    &mut self.packer,
+                )?;
+                Outcome::CheckpointStarted(head)
+            }
+            Job::Flush(files) => {
+                self.flush(&files)?;
+                Outcome::Flushed
+            }
+            Job::FinishCheckpoint(head) => {
+                self.disk.flush()?;
+                checkpoint::publish(&*self.disk, self.checkpoint_names, &head)?;
+                Outcome::CheckpointFinished(head)
+            }
+        })
+    }
+
+    fn spill(&mut self, Spill { log, segment, pieces }: &Spill) -> io::Result<Segment> {
+        let mut writer =
+            SegmentWriter::new(self.disk.create(&segment.name(*log))?, self.salt, segment.clone());
+        let mut pieces = &pieces[..];
+        // A tail is spilled once it passes a block's size. The margin keeps the excess out of a block of its own.
+        while let Some(block) = next_block(&mut pieces, self.block_bytes * 3 / 2, &mut self.packer)? {
+            writer.push(&block)?;
+        }
+        writer.finish()
+    }
+
+    fn flush(&self, files: &[(String, Range<u64>)]) -> io::Result<()> {
+        let mut opened = Vec::new();
+        for (name, unflushed) in files {
+            // A segment may have expired since the checkpoint began.
+            let Some(file) = if_present(self.disk.open(name))? else { continue };
+            write_zeros(&*file, unflushed.end, unflushed.end.next_multiple_of(PAGE_BYTES))?;
+            // With all of them under way, one commit of the filesystem's journal serves them all.
+            file.evict(unflushed.start)?;
+            opened.push(file);
+        }
+        opened.iter().try_for_each(|file| file.flush())
+    }
+}
+
+pub(crate) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}

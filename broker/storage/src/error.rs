@@ -1,0 +1,17 @@
+//! Why storage cannot go on.
+
+use std::io;
+
+/// A failure of storage. Damaged data is not one: it is reported as [`Damage`](crate::Damage) and passed over.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Another process has the folder.
+    #[error("it is in use by another process")]
+    Locked,
+    /// A later release wrote the folder.
+    #[error("it has storage format {0}, which is newer than this release reads; upgrade Dormouse")]
+    Newer(u32),
+    /// The system refused or failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}

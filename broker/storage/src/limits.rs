@@ -1,0 +1,73 @@
+//! The sizes that bound storage.
+
+use dormouse_records::MAX_BATCH_BYTES;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// How much memory and disk storage may use, and in what units.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most that the folder may hold.
+    pub disk_bytes: u64,
+    /// The size of a new journal. One that exists keeps its size.
+    pub journal_bytes: u64,
+    /// A checkpoint is due once this many bytes of batches would have to be replayed.
+    pub replay_bytes: u64,
+    /// The most batch bytes in one commit. No batch may be larger.
+    pub commit_bytes: usize,
+    /// Memory for the newest records of all logs. At least twice the largest batch.
+    pub tail_bytes: usize,
+    /// Small batches are gathered until they fill a block of this size, before compression.
+    pub block_bytes: usize,
+    /// The size at which a short log starts another segment. Longer logs have larger ones.
+    pub segment_bytes: u64,
+    /// How many producers, counted once for each log that they write to, are kept in memory.
+    pub producers: usize,
+}
+
+impl Limits {
+    /// The smallest disk budget that leaves room for records.
+    pub const MIN_DISK_BYTES: u64 = 64 << 20;
+
+    /// Limits under which a test meets every boundary within a few hundred batches of up to 8 KiB.
+    pub const SMALL: Limits = Limits {
+        disk_bytes: u64::MAX,
+        journal_bytes: 128 << 10,
+        replay_bytes: 96 << 10,
+        commit_bytes: 8 * KIB,
+        tail_bytes: 24 * KIB,
+        block_bytes: 4 * KIB,
+        segment_bytes: 10 << 10,
+        producers: 64,
+    };
+
+    /// The limits for a share of the memory budget and a disk budget.
+    pub fn new(memory_bytes: usize, disk_bytes: u64) -> Self {
+        Self {
+            disk_bytes,
+            journal_bytes: if disk_bytes < 4 * Self::MIN_DISK_BYTES { 8 << 20 } else { 16 << 20 },
+            replay_bytes: 128 << 20,
+            commit_bytes: MAX_BATCH_BYTES + 128 * KIB,
+            tail_bytes: (memory_bytes / 2).clamp(2 * MAX_BATCH_BYTES + 64 * KIB, 8 * MIB),
+            block_bytes: 128 * KIB,
+            segment_bytes: 1 << 20,
+            producers: (memory_bytes / 3 / crate::producers::ENTRY_BYTES).min(1 << 16),
+        }
+    }
+
+    /// A batch this large compresses well alone, so it is compressed once for both journal and segment.
+    pub(crate) fn large_batch_bytes(&self) -> usize {
+        self.block_bytes / 16
+    }
+
+    /// Tail memory beyond [`tail_bytes`](Self::tail_bytes) that only the gateway's own records may use.
+    pub(crate) fn reserve_bytes(&self) -> usize {
+        self.tail_bytes / 8
+    }
+
+    /// The space kept for each copy of the checkpoint, so that a full filesystem cannot stop one.
+    pub(crate) fn checkpoint_bytes(&self) -> u64 {
+        (self.tail_bytes + self.reserve_bytes() + self.producers * 64) as u64
+    }
+}

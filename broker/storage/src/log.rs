@@ -1,0 +1,87 @@
+//! One log: segments on disk, then a tail in memory.
+
+use dormouse_base::{LeaderEpoch, LogId, Offset};
+use serde::{Deserialize, Serialize};
+
+use crate::ages::Ages;
+use crate::read::{ColdRead, Query, Read};
+use crate::segment::Segment;
+use crate::tail::Tail;
+
+/// How far a log reaches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// Records before this have been deleted.
+    pub start: Offset,
+    /// Records before this survive a power cut.
+    pub flushed: Offset,
+    /// The offset that the next record gets.
+    pub end: Offset,
+}
+
+/// A checkpoint stores the fields that are not skipped, and the tail in frames of its own.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Log {
+    pub(crate) start: Offset,
+    pub(crate) end: Offset,
+    pub(crate) segments: Vec<Segment>,
+    /// The first offset of each leader epoch.
+    pub(crate) epochs: Vec<(LeaderEpoch, Offset)>,
+    pub(crate) ages: Ages,
+    /// How many pinned records were deleted because the disk was full.
+    pub(crate) dropped_records: u64,
+    #[serde(skip)]
+    pub(crate) tail: Tail,
+    /// Batches before this have been handed to the journal.
+    #[serde(skip)]
+    pub(crate) sent: Offset,
+    #[serde(skip)]
+    pub(crate) flushed: Offset,
+    /// The start that the journal was last told of.
+    #[serde(skip)]
+    pub(crate) sent_start: Offset,
+}
+
+impl Log {
+    pub(crate) fn span(&self) -> Span {
+        Span { start: self.start, flushed: self.flushed, end: self.end }
+    }
+
+    pub(crate) fn note_epoch(&mut self, epoch: LeaderEpoch, base: Offset) {
+        if self.epochs.last().is_none_or(|&(last, _)| last < epoch) {
+            self.epochs.push((epoch, base));
+        }
+    }
+
+    pub(crate) fn read(&self, log: LogId, mut query: Query) -> Read {
+        (query.from, query.until) = (query.from.max(self.start), query.until.min(self.flushed));
+        let later =
+            &self.segments[self.segments.partition_point(|segment| segment.offsets.end <= query.from)..];
+        let mut wanted = later.iter().take_while(|segment| segment.offsets.start < query.until);
+        match wanted.find(|segment| segment.max_timestamp_ms >= query.since_ms) {
+            Some(segment) if query.from < query.until => {
+                Read::Cold(ColdRead { log, segment: segment.clone(), query })
+            }
+            _ => Read::Found(query.read_tail(&self.tail)),
+        }
+    }
+
+    pub(crate) fn disk_bytes(&self) -> u64 {
+        self.segments.iter().map(Segment::disk_bytes).sum()
+    }
+
+    /// Drops what lies wholly before the start, and returns the segments among it.
+    pub(crate) fn drop_deleted(&mut self) -> Vec<Segment> {
+        self.tail.drop_before(self.start);
+        self.ages.drop_before(self.start);
+        self.epochs.drain(..self.epochs.partition_point(|&(_, base)| base <= self.start).saturating_sub(1));
+        let deleted = self.segments.partition_point(|segment| segment.offsets.end <= self.start);
+        if let Some(partly_deleted) =
+            self.segments.get_mut(deleted).filter(|segment| segment.offsets.start < self.start)
+        {
+            // Otherwise a slow log would keep it for as long as it kept adding to it.
+            partly_deleted.is_sealed = true;
+        }
+        self.segments.drain(..deleted).collect()
+    }
+}

@@ -1,0 +1,294 @@
+//! The state of all logs. It decides what is to be written, and does no I/O itself.
+
+mod commits;
+mod retention;
+mod tasks;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dormouse_base::{LeaderEpoch, LogId, Offset, ProducerId};
+use dormouse_records::{Batch, ValidBatch};
+use serde::{Deserialize, Serialize};
+
+use self::commits::InFlight;
+pub use self::retention::Retention;
+use self::retention::Space;
+use self::tasks::Checkpointing;
+use crate::format::Pack;
+use crate::log::Log;
+use crate::producers::Producers;
+use crate::tail::PIECE_OVERHEAD_BYTES;
+use crate::{Damage, Found, Limits, ProducerState, Query, Read, Span};
+
+const MAX_DAMAGE_REPORTS: usize = 1024;
+
+/// What a checkpoint stores.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub(crate) journal_bytes: u64,
+    /// How long the gateway has run, over all its starts.
+    pub(crate) running_ms: u64,
+    /// How many offsets all logs together have given out. It bounds what a damaged commit held.
+    pub(crate) offsets_given: u64,
+    pub(crate) last_file: u64,
+    pub(crate) logs: BTreeMap<LogId, Log>,
+    pub(crate) producers: Producers,
+    pub(crate) damage: Vec<Damage>,
+}
+
+/// Whether a batch can be appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    /// Now.
+    Ready,
+    /// After a commit or task that is already due.
+    Wait,
+    /// Not until something is deleted.
+    Full,
+}
+
+/// All logs. A log that has never been written to is empty.
+#[derive(Debug)]
+pub struct Store {
+    pub(crate) state: State,
+    limits: Limits,
+    /// The running time when this process started.
+    pub(crate) started_ms: u64,
+    failure: Option<Arc<io::Error>>,
+
+    /// The memory of all tails.
+    tail_bytes: usize,
+    /// Logs whose tails would fill a block.
+    ripe: BTreeSet<LogId>,
+    /// Logs that the journal has yet to hear of.
+    changed: BTreeSet<LogId>,
+    unsent_bytes: usize,
+    offsets_sent: u64,
+    commit: Option<InFlight>,
+    /// Nothing vouches for the last commit yet.
+    needs_seal: bool,
+    wants_seal: bool,
+    /// The part of the journal that a recovery would replay, and the size of its batches.
+    pub(crate) journal: Range<u64>,
+    replay_bytes: u64,
+
+    has_task: bool,
+    /// Logs in the spill that is under way. Their segments must stay as they are until it ends.
+    spilling: Vec<LogId>,
+    /// Segments with unflushed blocks, by log and file, and where those start.
+    unflushed: BTreeMap<(LogId, u64), u64>,
+    checkpointing: Checkpointing,
+    space: Space,
+}
+
+impl Store {
+    pub(crate) fn new(mut state: State, limits: Limits, journal_position: u64) -> Self {
+        for log in state.logs.values_mut() {
+            (log.sent, log.flushed, log.sent_start) = (log.end, log.end, log.start);
+        }
+        Self {
+            limits,
+            started_ms: state.running_ms,
+            failure: None,
+            tail_bytes: 0,
+            ripe: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            unsent_bytes: 0,
+            offsets_sent: state.offsets_given,
+            commit: None,
+            needs_seal: false,
+            wants_seal: false,
+            journal: journal_position..journal_position,
+            replay_bytes: 0,
+            has_task: false,
+            spilling: Vec::new(),
+            unflushed: BTreeMap::new(),
+            checkpointing: Checkpointing::default(),
+            space: Space::new(&state, &limits),
+            state,
+        }
+    }
+
+    /// The I/O error that stopped the store. Nothing is flushed after it; only opening the folder again clears it.
+    pub fn failure(&self) -> Option<&Arc<io::Error>> {
+        self.failure.as_ref()
+    }
+
+    /// Tells the store how long this process has run, by a monotonic clock.
+    pub fn set_uptime(&mut self, uptime: Duration) {
+        self.state.running_ms = self.started_ms + uptime.as_millis() as u64;
+    }
+
+    /// The logs that exist.
+    pub fn logs(&self) -> impl Iterator<Item = LogId> {
+        self.state.logs.keys().copied()
+    }
+
+    /// How far a log reaches.
+    pub fn span(&self, log: LogId) -> Span {
+        self.state.logs.get(&log).map(Log::span).unwrap_or_default()
+    }
+
+    /// The first offset of each leader epoch that wrote to a log.
+    pub fn epochs(&self, log: LogId) -> &[(LeaderEpoch, Offset)] {
+        self.state.logs.get(&log).map_or(&[], |log| &log.epochs)
+    }
+
+    /// A producer's last batches in a log, flushed or not.
+    pub fn producer(&self, log: LogId, id: ProducerId) -> Option<&ProducerState> {
+        self.state.producers.get(log, id)
+    }
+
+    /// The producers of a log.
+    pub fn producers(&self, log: LogId) -> impl Iterator<Item = (ProducerId, &ProducerState)> {
+        self.state.producers.of_log(log)
+    }
+
+    /// Whether an unknown producer with this id could be one that was forgotten, not a new one.
+    pub fn may_have_forgotten(&self, id: ProducerId) -> bool {
+        self.state.producers.may_have_forgotten(id)
+    }
+
+    /// Whether a batch of `bytes` can be appended. The gateway's own records may use reserves that users' may not.
+    pub fn room(&self, bytes: usize, is_internal: bool) -> Room {
+        let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
+        let fits_tails = self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
+        let fits_disk = is_internal || !self.is_disk_full();
+        if fits_tails && fits_disk && self.unsent_bytes + bytes <= self.limits.commit_bytes {
+            Room::Ready
+        } else if (!fits_disk || !fits_tails && self.space.is_refusing) && self.space.garbage_bytes == 0 {
+            Room::Full
+        } else {
+            Room::Wait
+        }
+    }
+
+    /// Adds a batch to the end of a log and returns its offsets. The caller has seen [`Room::Ready`].
+    pub fn append(&mut self, log: LogId, epoch: LeaderEpoch, mut batch: ValidBatch) -> Range<Offset> {
+        batch.place(self.span(log).end, epoch);
+        let offsets = batch.batch().base_offset()..batch.batch().end_offset();
+        self.state.offsets_given += (offsets.end - offsets.start) as u64;
+        self.unsent_bytes += batch.batch().bytes().len();
+        self.changed.insert(log);
+        self.extend(log, batch.into_bytes());
+        offsets
+    }
+
+    /// Deletes the records before `start`. The next commit makes it last.
+    pub fn trim(&mut self, id: LogId, start: Offset) {
+        if let Some(log) = self.state.logs.get_mut(&id).filter(|log| start.min(log.flushed) > log.start) {
+            log.start = start.min(log.flushed);
+            self.changed.insert(id);
+            self.drop_deleted(id);
+        }
+    }
+
+    /// Deletes a log, whose id must not be used again. The next commit makes it last.
+    pub fn remove(&mut self, id: LogId) {
+        let Some(log) = self.state.logs.remove(&id) else { return };
+        self.tail_bytes -= log.tail.memory_bytes();
+        log.segments.iter().for_each(|segment| self.discard(id, segment));
+        self.state.producers.remove_log(id);
+        self.state.damage.retain(|damage| damage.log != id);
+        self.ripe.remove(&id);
+        self.changed.insert(id);
+    }
+
+    /// Reads flushed batches.
+    pub fn read(&self, id: LogId, query: Query) -> Read {
+        match self.state.logs.get(&id) {
+            Some(log) => log.read(id, query),
+            None => Read::Found(Found { batches: Vec::new(), next: query.from, damage: Vec::new() }),
+        }
+    }
+
+    /// Offsets that have been found unreadable.
+    pub fn damage(&self) -> &[Damage] {
+        &self.state.damage
+    }
+
+    /// Keeps a report of damage, and says whether it is news.
+    pub fn report(&mut self, damage: &Damage) -> bool {
+        let Damage { log, offsets } = damage;
+        let reports = &mut self.state.damage;
+        let touches = |known: &&mut Damage| {
+            known.log == *log && known.offsets.start <= offsets.end && offsets.start <= known.offsets.end
+        };
+        if let Some(known) = reports.iter_mut().find(touches) {
+            let merged = known.offsets.start.min(offsets.start)..known.offsets.end.max(offsets.end);
+            return std::mem::replace(&mut known.offsets, merged.clone()) != merged;
+        }
+        if reports.len() == MAX_DAMAGE_REPORTS {
+            reports.remove(0);
+        }
+        reports.push(damage.clone());
+        true
+    }
+
+    /// Gives up the offsets from a log's end to `end`, which records that were lost may have had.
+    pub fn skip_to(&mut self, id: LogId, end: Offset) {
+        let log = self.state.logs.entry(id).or_default();
+        let offsets = log.end..end;
+        if !offsets.is_empty() {
+            (log.end, log.sent, log.flushed) = (end, end, end);
+            self.report(&Damage { log: id, offsets });
+        }
+    }
+
+    /// Adds a batch that has its offsets already.
+    fn extend(&mut self, id: LogId, bytes: Vec<u8>) {
+        let header = Batch::first(&bytes).expect("only whole batches are appended").header();
+        let log = self.state.logs.entry(id).or_default();
+        log.note_epoch(header.leader_epoch, header.base_offset);
+        log.end = header.end_offset();
+        self.state.producers.record(id, &header, self.limits.producers);
+        self.replay_bytes += bytes.len() as u64;
+        self.restore_tail(id, bytes);
+    }
+
+    /// Puts a batch in a tail, and changes nothing else.
+    pub(crate) fn restore_tail(&mut self, id: LogId, bytes: Vec<u8>) {
+        let limits = self.limits;
+        self.change_tail(id, |log| log.tail.push(bytes, &limits));
+    }
+
+    /// Adds a batch from the journal.
+    pub(crate) fn replay(&mut self, id: LogId, batch: Batch<'_>, pack: Option<Pack>) {
+        self.skip_to(id, batch.base_offset());
+        self.extend(id, batch.bytes().to_vec());
+        self.change_tail(id, |log| {
+            (log.sent, log.flushed) = (log.end, log.end);
+            pack.into_iter().for_each(|pack| log.tail.keep_pack(batch.base_offset(), pack));
+        });
+    }
+
+    /// Keeps the totals right across a change to a log's tail.
+    fn change_tail<T>(&mut self, id: LogId, change: impl FnOnce(&mut Log) -> T) -> Option<T> {
+        let log = self.state.logs.get_mut(&id)?;
+        let (memory_before, was_ripe) =
+            (log.tail.memory_bytes(), log.tail.raw_bytes() >= self.limits.block_bytes);
+        let result = change(log);
+        self.tail_bytes = self.tail_bytes + log.tail.memory_bytes() - memory_before;
+        match (was_ripe, log.tail.raw_bytes() >= self.limits.block_bytes) {
+            (false, true) => drop(self.ripe.insert(id)),
+            (true, false) => drop(self.ripe.remove(&id)),
+            _ => {}
+        }
+        Some(result)
+    }
+
+    fn drop_deleted(&mut self, id: LogId) {
+        if !self.spilling.contains(&id) {
+            let deleted = self.change_tail(id, Log::drop_deleted).unwrap_or_default();
+            deleted.iter().for_each(|segment| self.discard(id, segment));
+        }
+    }
+
+    fn fail(&mut self, error: io::Error) {
+        self.failure.get_or_insert(Arc::new(error));
+    }
+}
