@@ -20,6 +20,13 @@ pub struct Target {
     pub(super) leader_epoch: LeaderEpoch,
 }
 
+impl Target {
+    /// The epoch of the leader.
+    pub fn leader_epoch(&self) -> LeaderEpoch {
+        self.leader_epoch
+    }
+}
+
 /// The entries of one request, as indexes into the caller's list, by topic.
 pub(super) type Grouped<'a> = Vec<(&'a TopicName, Vec<usize>)>;
 

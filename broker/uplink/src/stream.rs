@@ -1,0 +1,336 @@
+//! Decides what to do next for one source partition. It has no sockets, disk or clock.
+//!
+//! A stream takes a *span* of source records at a time and divides it into *legs*, one for each upstream
+//! partition that gets a share. A leg is given a ticket, saved, sent, and, if no clear answer comes,
+//! looked for by an [`Inquiry`]. The next span starts when every leg is stored, which keeps the order.
+
+mod inquiry;
+#[cfg(test)]
+mod tests;
+
+use std::time::Instant;
+
+use dormouse_base::{LeaderEpoch, Offset, ProducerId};
+pub use inquiry::{Answer, Header, Question};
+use inquiry::{Finding, Inquiry};
+
+use crate::backoff::Backoff;
+use crate::position::{Destination, Intent, Position, Ticket};
+
+/// The most that a span holds before compression, unless it is a single record.
+pub const MAX_SPAN_BYTES: usize = 512 << 10;
+const MIN_SPAN_BYTES: usize = 8 << 10;
+
+/// What a leg is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    /// A call of [`Stream::issue_tickets`].
+    Ticket,
+    /// [`Stream::position`] must be made durable.
+    Save,
+    Send,
+    Ask(Question),
+    Pause(Instant),
+}
+
+/// What came of sending a batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Stored,
+    /// This copy was certainly not appended, for a reason that is not in the batch.
+    NotStored,
+    /// The leader answered with an error that can follow an append.
+    Unclear,
+    /// No answer came, so the request may even arrive yet.
+    Unanswered,
+    /// Rejected for its size.
+    TooLarge,
+    /// Rejected for one of its records.
+    Invalid,
+    /// Rejected for its producer id or epoch.
+    Fenced,
+}
+
+/// The next records to read from the source.
+#[derive(Debug)]
+pub struct Span {
+    pub from: Offset,
+    pub end: Offset,
+    pub max_bytes: usize,
+    pub marked: bool,
+}
+
+struct Leg {
+    intent: Intent,
+    /// Whether the intent's ticket is on disk.
+    saved: bool,
+    /// `None` as long as no copy with this ticket can have been stored.
+    inquiry: Option<Inquiry>,
+    /// The epoch of the leader that the inquiry is asking.
+    reign: Option<LeaderEpoch>,
+    paused_until: Option<Instant>,
+    backoff: Backoff,
+    /// The centre rejects the leg's first record.
+    held: bool,
+}
+
+impl Leg {
+    fn new(intent: Intent) -> Self {
+        Self {
+            intent,
+            saved: false,
+            inquiry: None,
+            reign: None,
+            paused_until: None,
+            backoff: Backoff::default(),
+            held: false,
+        }
+    }
+
+    fn need(&self, now: Instant) -> Need {
+        match (self.paused_until, &self.intent.ticket) {
+            (Some(until), _) if now < until => Need::Pause(until),
+            (_, None) => Need::Ticket,
+            _ if !self.saved => Need::Save,
+            (_, Some(ticket)) => self
+                .inquiry
+                .as_ref()
+                .and_then(|inquiry| inquiry.question(ticket, now))
+                .map_or(Need::Send, Need::Ask),
+        }
+    }
+
+    fn doubt(&mut self) -> &mut Inquiry {
+        let inquiry = self.inquiry.get_or_insert_with(Inquiry::new);
+        inquiry.restart();
+        inquiry
+    }
+
+    /// Gives up the ticket, under which nothing of `from..to` has been or will be stored.
+    fn recut(&mut self, from: i64, to: i64) {
+        (self.intent.from, self.intent.to, self.intent.ticket) = (from, to, None);
+        (self.saved, self.inquiry, self.held) = (false, None, false);
+    }
+}
+
+/// The mirroring of one source partition to one upstream topic.
+pub struct Stream {
+    destination: Option<Destination>,
+    next: Offset,
+    marked_below: Offset,
+    legs: Vec<Leg>,
+    /// An id, and the epoch of the next tickets. It is not saved, so that copies of one disk never share it.
+    producer: Option<(ProducerId, i16)>,
+    span_bytes: usize,
+    changed: bool,
+    jitter: fastrand::Rng,
+}
+
+impl Stream {
+    /// Carries on from a saved position. Any batch with a ticket may have been sent a moment ago.
+    pub fn restore(position: Position, jitter: fastrand::Rng) -> Self {
+        let mut legs: Vec<_> = position.intents.into_iter().map(Leg::new).collect();
+        for leg in legs.iter_mut().filter(|leg| leg.intent.ticket.is_some()) {
+            leg.saved = true;
+            leg.doubt().add_stray();
+        }
+        Self {
+            destination: position.destination,
+            next: Offset(position.next),
+            marked_below: Offset(position.marked_below),
+            legs,
+            producer: None,
+            span_bytes: MAX_SPAN_BYTES,
+            changed: false,
+            jitter,
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        Position {
+            destination: self.destination.clone(),
+            next: self.next.0,
+            marked_below: self.marked_below.0,
+            intents: self.legs.iter().map(|leg| leg.intent.clone()).collect(),
+        }
+    }
+
+    /// Whether the position differs from the saved one. Unless a leg needs it, saving can wait: the old
+    /// position leads an inquiry to the same conclusion.
+    pub fn is_unsaved(&self) -> bool {
+        self.changed
+    }
+
+    /// The position is durable.
+    pub fn saved(&mut self) {
+        self.changed = false;
+        self.legs.iter_mut().for_each(|leg| leg.saved = true);
+    }
+
+    /// The first source offset that no span has covered.
+    pub fn next(&self) -> Offset {
+        self.next
+    }
+
+    pub fn is_between_spans(&self) -> bool {
+        self.legs.is_empty()
+    }
+
+    /// The first source offset that the centre may lack.
+    pub fn owed_from(&self) -> Offset {
+        self.legs.iter().map(|leg| Offset(leg.intent.from)).fold(self.next, Offset::min)
+    }
+
+    /// Takes fresh metadata: the topic's identity, and its leaders' epochs. Returns whether it is another
+    /// topic than before.
+    pub fn aim(&mut self, destination: &Destination, reigns: &[LeaderEpoch]) -> bool {
+        let reign = |leg: &Leg| reigns.get(leg.intent.partition as usize).copied();
+        let replaced = self.destination.as_ref().is_some_and(|old| old != destination)
+            || self.legs.iter().any(|leg| reign(leg).is_none());
+        if replaced {
+            // The evidence went with the old topic, and the new one may have other partitions.
+            self.marked_below = self.marked_below.max(self.next);
+            self.next = self.owed_from();
+            self.legs.clear();
+            self.producer = None;
+            self.changed = true;
+        }
+        self.destination = Some(destination.clone());
+        for leg in &mut self.legs {
+            let current = reign(leg);
+            if std::mem::replace(&mut leg.reign, current) != current {
+                leg.inquiry.iter_mut().for_each(Inquiry::restart);
+            }
+        }
+        replaced
+    }
+
+    /// What to read next from a source that ends at `source_end`, if the last span is done.
+    pub fn span(&self, source_end: Offset) -> Option<Span> {
+        let marked = self.next < self.marked_below;
+        let end = if marked { source_end.min(self.marked_below) } else { source_end };
+        (self.is_between_spans() && self.next < end).then_some(Span {
+            from: self.next,
+            end,
+            max_bytes: self.span_bytes,
+            marked,
+        })
+    }
+
+    /// Starts on a span that was read up to `end` and divided into `intents`.
+    pub fn begin(&mut self, end: Offset, intents: impl IntoIterator<Item = Intent>) {
+        self.next = end;
+        self.legs.extend(intents.into_iter().map(Leg::new));
+        self.span_bytes = (self.span_bytes + self.span_bytes / 16).min(MAX_SPAN_BYTES);
+        self.changed = true;
+    }
+
+    /// Each leg, and what it is waiting for.
+    pub fn needs(&self, now: Instant) -> impl Iterator<Item = (&Intent, Need)> {
+        self.legs.iter().map(move |leg| (&leg.intent, leg.need(now)))
+    }
+
+    /// The source offset of a record that the centre rejects, if there is one.
+    pub fn held_at(&self) -> Option<Offset> {
+        self.legs.iter().filter(|leg| leg.held).map(|leg| Offset(leg.intent.from)).min()
+    }
+
+    /// How each leg has been faring.
+    pub fn backoffs(&self) -> impl Iterator<Item = &Backoff> {
+        self.legs.iter().map(|leg| &leg.backoff)
+    }
+
+    /// Whether tickets can be issued without a call of [`Stream::set_producer`].
+    pub fn has_producer(&self) -> bool {
+        self.producer.is_some()
+    }
+
+    /// Takes an id that nobody has used.
+    pub fn set_producer(&mut self, id: ProducerId) {
+        self.producer = Some((id, 0));
+    }
+
+    /// Gives a ticket to each leg that needs one and whose partition has a `floor`: an offset that its
+    /// high watermark has reached.
+    pub fn issue_tickets(&mut self, now: Instant, floor: impl Fn(i32) -> Option<Offset>) {
+        let Some((id, epoch)) = self.producer else { return };
+        for leg in self.legs.iter_mut().filter(|leg| leg.need(now) == Need::Ticket) {
+            let Some(floor) = floor(leg.intent.partition) else { continue };
+            leg.intent.ticket = Some(Ticket { producer_id: id.0, epoch, floor: floor.0 });
+            leg.saved = false;
+            self.changed = true;
+            // Kafka keeps the highest epoch for itself.
+            self.producer = (epoch < i16::MAX - 1).then_some((id, epoch + 1));
+        }
+    }
+
+    /// A step for the leg to `partition` failed before any batch was sent.
+    pub fn failed(&mut self, partition: i32, now: Instant) {
+        let Some(leg) = self.legs.iter_mut().find(|leg| leg.intent.partition == partition) else { return };
+        leg.inquiry.iter_mut().for_each(Inquiry::restart);
+        leg.paused_until = Some(now + leg.backoff.after_fault(&mut self.jitter));
+    }
+
+    /// Takes the answer to the question of the leg to `partition`.
+    pub fn answered(&mut self, partition: i32, answer: Answer, now: Instant) {
+        let Some(leg) = self.legs.iter_mut().find(|leg| leg.intent.partition == partition) else { return };
+        let (Some(inquiry), Some(ticket)) = (&mut leg.inquiry, &mut leg.intent.ticket) else { return };
+        let floor = ticket.floor;
+        let finding = inquiry.answer(answer, ticket, leg.intent.oldest_timestamp_ms, now);
+        // A long scan must not begin again at each restart, or it might never end.
+        self.changed |= ticket.floor != floor;
+        leg.intent.marked |= inquiry.has_gap();
+        match finding {
+            Finding::Nothing => {}
+            Finding::Stored => self.sent(partition, Outcome::Stored, now),
+            Finding::Pause(until) => leg.paused_until = Some(until),
+        }
+    }
+
+    /// Takes the outcome of sending the batch of the leg to `partition`.
+    pub fn sent(&mut self, partition: i32, outcome: Outcome, now: Instant) {
+        let Some(at) = self.legs.iter().position(|leg| leg.intent.partition == partition) else { return };
+        let leg = &mut self.legs[at];
+        let Intent { from, to, end, .. } = leg.intent;
+        match outcome {
+            Outcome::Stored => {
+                leg.recut(to, end);
+                leg.backoff = Backoff::default();
+                self.legs.retain(|leg| leg.intent.from < leg.intent.end);
+                self.changed = true;
+            }
+            Outcome::NotStored => self.failed(partition, now),
+            Outcome::Unclear => {
+                leg.doubt();
+                self.failed(partition, now);
+            }
+            Outcome::Unanswered => {
+                leg.doubt().add_stray();
+                // What stops a stray is the centre's memory of this batch. A later one under the same id
+                // would replace that memory, perhaps with one that is old enough to expire at once.
+                self.producer = None;
+                self.failed(partition, now);
+            }
+            // Kafka validates before it looks for duplicates, so a rejection says nothing of other copies.
+            _ if leg.inquiry.as_ref().is_some_and(Inquiry::has_stray) => leg.doubt().outwait_stray(),
+            Outcome::Fenced => {
+                leg.recut(from, to);
+                self.producer = None;
+                self.failed(partition, now);
+            }
+            Outcome::TooLarge | Outcome::Invalid if to - from > 1 => {
+                leg.recut(from, from + (to - from) / 2);
+                if outcome == Outcome::TooLarge {
+                    self.span_bytes = (self.span_bytes / 2).max(MIN_SPAN_BYTES);
+                }
+            }
+            Outcome::TooLarge | Outcome::Invalid => {
+                // A fresh ticket for each retry keeps the floor close, however long the hold lasts.
+                leg.recut(from, to);
+                leg.held = true;
+                leg.paused_until = Some(now + leg.backoff.after_refusal(&mut self.jitter));
+                self.changed = true;
+            }
+        }
+    }
+}

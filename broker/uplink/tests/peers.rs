@@ -1,0 +1,189 @@
+//! The uplink against Apache Kafka, where its rules for producers, retention and rejections are the real ones.
+
+use dormouse_base::wall_clock_ms;
+use dormouse_harness::{Client, Kafka, Link, PATIENCE, Record};
+use dormouse_net::client::NewTopic;
+use dormouse_node::{Config, Node, Topic};
+use dormouse_records::{BatchBuilder, Codec, partition_for_key};
+use dormouse_storage::SimDisk;
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+use kafka_protocol::messages::{DeleteRecordsRequest, TopicName};
+use smol::{LocalExecutor, Task, Timer};
+
+/// In 2015, so that Kafka forgets the producer at its next sweep.
+const LONG_AGO_MS: i64 = 1_423_000_000_000;
+
+struct Site<'a> {
+    executor: &'a LocalExecutor<'static>,
+    kafka: &'a Kafka,
+    node: Node,
+}
+
+impl Site<'_> {
+    /// Dropping the task stops the uplink as a kill would.
+    fn start_uplink(&self) -> Task<()> {
+        let uplink =
+            dormouse_uplink::run(self.node.clone(), self.link().address().to_string().parse().unwrap());
+        self.executor.spawn(async { panic!("{:?}", uplink.await) })
+    }
+
+    fn link(&self) -> &Link {
+        self.kafka.link()
+    }
+
+    fn centre(&self) -> Client {
+        Client::connect(self.kafka.address())
+    }
+
+    async fn write(&self, topic: &str, timestamp_ms: i64, records: &[(Option<&str>, &str)]) -> Topic {
+        let mut batch = BatchBuilder::new();
+        for (key, value) in records {
+            batch.push(timestamp_ms, key.map(str::as_bytes), Some(value.as_bytes()), &[("unit", Some(b"C"))]);
+        }
+        let topic = self.node.topic_or_create(topic).await.unwrap();
+        let pending =
+            self.node.append(&topic.partitions()[0], batch.finish(Codec::Zstd, None)).await.unwrap();
+        pending.committed().await.unwrap();
+        topic
+    }
+
+    async fn mirror(&self, topic: &str, timestamp_ms: i64, records: &[(Option<&str>, &str)]) {
+        let topic = self.write(topic, timestamp_ms, records).await;
+        until("the topic is mirrored", || owed(&topic) == 0).await;
+    }
+
+    /// Has Kafka store a record while the uplink hears nothing, then cuts the link.
+    async fn store_in_doubt(&self, topic: &str, timestamp_ms: i64) {
+        self.mirror(topic, timestamp_ms, &[(None, "first")]).await;
+        self.link().lose_responses();
+        self.write(topic, timestamp_ms, &[(None, "in doubt")]).await;
+        until("Kafka has it", || self.centre().end_offset(topic, 0) == Ok(2)).await;
+        self.link().cut();
+    }
+
+    async fn wait_until_kafka_forgets(&self, topic: &str) {
+        let admin = self.admin();
+        let target = admin.topic(topic, false).await.unwrap().partitions.remove(0).target;
+        let forgotten = || smol::block_on(admin.producers(&[&target])).remove(0).unwrap().is_empty();
+        until("Kafka forgets the producer", forgotten).await;
+    }
+
+    fn admin(&self) -> dormouse_net::client::Client {
+        dormouse_net::client::Client::new(
+            self.kafka.address().to_string().parse().unwrap(),
+            PATIENCE,
+            1 << 20,
+        )
+    }
+
+    async fn create_at_centre(&self, name: &str, partitions: i32, settings: &[(&'static str, &'static str)]) {
+        self.admin().create_topic(&NewTopic { name, partitions: Some(partitions), settings }).await.unwrap();
+    }
+}
+
+fn owed(topic: &Topic) -> i64 {
+    let partition = &topic.partitions()[0];
+    partition.owed_before(partition.high_watermark())
+}
+
+async fn until(what: &str, mut happened: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !happened() {
+        assert!(began.elapsed() < PATIENCE, "timed out until {what}");
+        Timer::after(PATIENCE / 5000).await;
+    }
+}
+
+fn is_marked(record: &Record) -> bool {
+    record.headers.iter().any(|(name, _)| name == "dormouse.origin")
+}
+
+async fn a_batch_in_doubt_is_found(site: &Site<'_>, topic: &str, timestamp_ms: i64, restart: bool) {
+    let mut uplink = site.start_uplink();
+    site.store_in_doubt(topic, timestamp_ms).await;
+    if timestamp_ms == LONG_AGO_MS {
+        site.wait_until_kafka_forgets(topic).await;
+    }
+    if restart {
+        uplink.cancel().await;
+        uplink = site.start_uplink();
+    }
+    site.link().restore();
+    site.mirror(topic, timestamp_ms, &[(None, "last")]).await;
+    assert_eq!(site.centre().values(topic), ["first", "in doubt", "last"]);
+    assert!(!site.centre().read(topic, 0, 0).iter().any(is_marked));
+    uplink.cancel().await;
+}
+
+async fn a_batch_whose_evidence_expired_is_resent_marked(site: &Site<'_>) {
+    site.create_at_centre("expiring", 1, &[("retention.ms", "-1")]).await;
+    let uplink = site.start_uplink();
+    site.store_in_doubt("expiring", LONG_AGO_MS).await;
+    site.wait_until_kafka_forgets("expiring").await;
+    let request = DeleteRecordsRequest::default().with_timeout_ms(60_000).with_topics(vec![
+        DeleteRecordsTopic::default()
+            .with_name(TopicName("expiring".into()))
+            .with_partitions(vec![DeleteRecordsPartition::default().with_offset(2)]),
+    ]);
+    assert_eq!(site.centre().call(&request, 2).topics[0].partitions[0].low_watermark, 2);
+    site.link().restore();
+    site.mirror("expiring", LONG_AGO_MS, &[(None, "last")]).await;
+    let records = site.centre().read("expiring", 0, 2);
+    let seen: Vec<_> = records.iter().map(|record| (&*record.value, is_marked(record))).collect();
+    assert_eq!(seen, [("in doubt", true), ("last", false)]);
+    uplink.cancel().await;
+}
+
+async fn keys_fan_out_in_batches_that_the_centre_takes(site: &Site<'_>) {
+    site.create_at_centre("fanned", 3, &[("max.message.bytes", "400")]).await;
+    let uplink = site.start_uplink();
+    let sent: Vec<_> = (0..600).map(|number| (format!("key-{}", number % 20), number.to_string())).collect();
+    let records: Vec<_> = sent.iter().map(|(key, value)| (Some(&**key), &**value)).collect();
+    let timestamp_ms = wall_clock_ms();
+    site.mirror("fanned", timestamp_ms, &records).await;
+    for partition in 0..3 {
+        let expected =
+            sent.iter().filter(|(key, _)| partition_for_key(key.as_bytes(), 3) == partition).cloned();
+        let arrived = site.centre().read("fanned", partition as i32, 0).into_iter().map(|record| {
+            assert_eq!(
+                (record.timestamp_ms, record.headers),
+                (timestamp_ms, vec![("unit".into(), "C".into())])
+            );
+            (record.key.unwrap(), record.value)
+        });
+        assert_eq!(arrived.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+    }
+    uplink.cancel().await;
+}
+
+async fn a_rejected_record_holds_only_its_own_partition(site: &Site<'_>) {
+    site.write("held", LONG_AGO_MS, &[(None, "one"), (None, "two")]).await;
+    site.write("held", wall_clock_ms() + 86_400_000, &[(None, "tomorrow")]).await;
+    let held = site.write("held", LONG_AGO_MS, &[(None, "behind it")]).await;
+    let uplink = site.start_uplink();
+    until("the records before it arrive", || owed(&held) == 2).await;
+    site.mirror("free", LONG_AGO_MS, &[(None, "flows")]).await;
+    assert_eq!(site.centre().values("held"), ["one", "two"]);
+    assert_eq!(owed(&held), 2);
+    uplink.cancel().await;
+}
+
+/// One test, since Kafka is slow to start and has one link.
+#[test]
+fn records_arrive_once_whatever_kafka_forgets_or_rejects() {
+    let kafka = Kafka::start_in(&std::env::temp_dir(), &["producer.id.expiration.check.interval.ms=100"]);
+    let executor = LocalExecutor::new();
+    smol::block_on(executor.run(async {
+        let config = Config { mirrored: true, ..Config::default() };
+        let node = Node::open(SimDisk::new(1).mount(), config, &executor).await.unwrap();
+        let site = Site { executor: &executor, kafka: &kafka, node };
+        a_batch_in_doubt_is_found(&site, "listed", wall_clock_ms(), false).await;
+        a_batch_in_doubt_is_found(&site, "listed-after-a-restart", wall_clock_ms(), true).await;
+        a_batch_in_doubt_is_found(&site, "forgotten", LONG_AGO_MS, false).await;
+        a_batch_in_doubt_is_found(&site, "forgotten-after-a-restart", LONG_AGO_MS, true).await;
+        a_batch_whose_evidence_expired_is_resent_marked(&site).await;
+        keys_fan_out_in_batches_that_the_centre_takes(&site).await;
+        a_rejected_record_holds_only_its_own_partition(&site).await;
+        site.node.stop().await.unwrap();
+    }));
+}
