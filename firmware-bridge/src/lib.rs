@@ -1,1 +1,32 @@
 //! Turns device traffic into records.
+//!
+//! Each reading becomes one record, keyed by its device's name, whose value is flat JSON. It is
+//! acknowledged once it is flushed, and stored once however often it is sent.
+//!
+//! ```
+//! use dormouse_base::Offset;
+//! use dormouse_client::TcpDevice;
+//! use dormouse_node::{Config, Node};
+//!
+//! let executor = smol::LocalExecutor::new();
+//! smol::block_on(executor.run(async {
+//!     let node = Node::open(dormouse_storage::SimDisk::new(1).mount(), Config::default(), &executor).await?;
+//!     let listener = dormouse_net::Listener::bind("127.0.0.1:0".parse()?)?;
+//!     let address = listener.local_addr();
+//!
+//!     let device = smol::unblock(move || TcpDevice::connect(address, "boiler", "heat").send(&61.5));
+//!     let bridge = async { panic!("{}", dormouse_bridge::serve(node.clone(), listener, &executor).await) };
+//!     smol::future::or(device, bridge).await?;
+//!     assert_eq!(node.topic("heat").unwrap().partitions()[0].high_watermark(), Offset(1));
+//!     Ok::<(), Box<dyn std::error::Error>>(())
+//! }))?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod device;
+mod flat;
+
+pub use device::serve;
+
+/// The topic for readings that cannot be turned into JSON.
+const DEAD_LETTERS: &str = "dead-letters";

@@ -16,7 +16,8 @@ const FULL_RUN: usize = 0xff;
 /// The check and the closing zero.
 const TRAILER_BYTES: usize = 5;
 
-pub(super) fn crc32(bytes: &[u8]) -> u32 {
+/// The format's checksum, which is zlib's.
+pub fn crc32(bytes: &[u8]) -> u32 {
     CRC.checksum(bytes)
 }
 

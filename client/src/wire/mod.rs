@@ -22,7 +22,7 @@ mod frame;
 mod message;
 pub mod schema;
 
-pub use frame::{Frame, FrameWriter};
+pub use frame::{Frame, FrameWriter, crc32};
 pub use message::{Entry, Hello, Readings, Refusal, Reply, Resume, Stamp, Ticket};
 
 /// The version of the format, which a device states in its [`Hello`].

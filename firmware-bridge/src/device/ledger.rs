@@ -1,0 +1,172 @@
+//! Where a session's readings are stored, and how far it has got.
+//!
+//! A session is a producer id, and a reading's number is its producer sequence, so the record of what
+//! is stored commits with the data. The gateway keeps nothing else: the ticket carries the rest.
+
+use std::ops::Range;
+
+use dormouse_base::ProducerId;
+use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket, crc32};
+use dormouse_node::{Error, Node, Partition, Pending, Topic};
+use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
+
+use super::convert::Destination;
+use crate::DEAD_LETTERS;
+
+/// Why a session cannot be carried on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Unknown {
+    #[error("it was granted by another cluster, or before this gateway's data was wiped")]
+    Cluster,
+    #[error("its topic was deleted, or it was not granted to this device")]
+    NotGranted,
+    #[error("it has been silent for so long that what it last wrote is forgotten")]
+    Forgotten,
+}
+
+pub(crate) struct Ledger {
+    ticket: Ticket,
+    producer: ProducerId,
+    /// Fixed for the session: on another partition its sequence would mean nothing.
+    partition: Partition,
+    written: u32,
+    /// The batch that ends at `written`, until it is known to be flushed.
+    unflushed: Option<(Destination, Pending)>,
+}
+
+impl Ledger {
+    /// Grants a new session.
+    pub(crate) async fn open(node: &Node, hello: &Hello<'_>) -> Result<Self, Error> {
+        let topic = node.topic_or_create(hello.topic).await?;
+        let producer = node.new_producer_id().await?;
+        let index = partition_for_key(hello.device.as_bytes(), topic.partitions().len());
+        let ticket = ticket(node, &topic, hello.device, producer, index as u32);
+        Ok(Self {
+            ticket,
+            producer,
+            partition: topic.partitions()[index].clone(),
+            written: 0,
+            unflushed: None,
+        })
+    }
+
+    /// Carries on a session, if this cluster granted it and can tell what became of its readings.
+    pub(crate) async fn resume(
+        node: &Node,
+        hello: &Hello<'_>,
+        resume: Resume,
+    ) -> Result<Result<Self, Unknown>, Error> {
+        let presented = resume.ticket;
+        if presented.0[CLUSTER] != cluster_name(node) {
+            return Ok(Err(Unknown::Cluster));
+        }
+        let producer = ProducerId(i64::from_le_bytes(field(&presented, PRODUCER)));
+        let index = u32::from_le_bytes(field(&presented, PARTITION));
+        let partition = node
+            .topic(hello.topic)
+            .filter(|topic| ticket(node, topic, hello.device, producer, index) == presented)
+            .and_then(|topic| topic.partitions().get(index as usize).cloned());
+        let Some(partition) = partition.filter(|_| resume.first <= SESSION_READINGS) else {
+            return Ok(Err(Unknown::NotGranted));
+        };
+        if resume.in_doubt
+            && node.last_written(&partition, producer).await?.is_none()
+            && node.may_have_forgotten(&partition, producer)
+        {
+            return Ok(Err(Unknown::Forgotten));
+        }
+        let mut ledger =
+            Self { ticket: presented, producer, partition, written: resume.first, unflushed: None };
+        ledger.catch_up(node).await?;
+        Ok(Ok(ledger))
+    }
+
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    /// How many readings are known to be written, though perhaps not flushed.
+    pub(crate) fn written(&self) -> u32 {
+        self.written
+    }
+
+    /// Learns what other links have written.
+    pub(crate) async fn catch_up(&mut self, node: &Node) -> Result<(), Error> {
+        let dead_letters = node.topic(DEAD_LETTERS);
+        let dead_letters =
+            dead_letters.as_ref().map(|topic| (Destination::DeadLetters, &topic.partitions()[0]));
+        for (destination, partition) in
+            dead_letters.into_iter().chain([(Destination::Topic, &self.partition)])
+        {
+            if let Some((last, pending)) = node.last_written(partition, self.producer).await?
+                && last as u32 >= self.written
+            {
+                (self.written, self.unflushed) = (last as u32 + 1, Some((destination, pending)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the readings that come next, unless another link gets there first.
+    pub(crate) async fn append(
+        &mut self,
+        node: &Node,
+        destination: Destination,
+        batch: BatchBuilder,
+    ) -> Result<(), Error> {
+        // The highest number in either partition vouches for all below it, so none may overtake.
+        if self.unflushed.as_ref().is_some_and(|(last, _)| *last != destination) {
+            self.flush().await?;
+        }
+        let partition = match destination {
+            Destination::Topic => self.partition.clone(),
+            Destination::DeadLetters => {
+                Box::pin(node.topic_or_create(DEAD_LETTERS)).await?.partitions()[0].clone()
+            }
+        };
+        let producer = Producer { id: self.producer, epoch: 0, base_sequence: self.written as i32 };
+        let end = self.written + batch.record_count() as u32;
+        match node.append_ascending(&partition, batch.finish(Codec::None, Some(producer))).await {
+            Ok(pending) => (self.written, self.unflushed) = (end, Some((destination, pending))),
+            Err(Error::OutOfOrder) => self.catch_up(node).await?,
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Waits until all that is known to be written is flushed, and returns how many readings that is.
+    pub(crate) async fn flush(&mut self) -> Result<u32, Error> {
+        if let Some((_, pending)) = &self.unflushed {
+            pending.committed().await?;
+        }
+        self.unflushed = None;
+        Ok(self.written)
+    }
+}
+
+// The fields of a ticket. Devices keep tickets across upgrades of the gateway, so these are fixed.
+const CLUSTER: Range<usize> = 0..8;
+const PRODUCER: Range<usize> = 8..16;
+const PARTITION: Range<usize> = 16..20;
+/// A checksum of the ticket's version, its other fields, the topic's id and the device's name.
+const SEAL: Range<usize> = 20..24;
+const TICKET_VERSION: u8 = 1;
+
+fn ticket(node: &Node, topic: &Topic, device: &str, producer: ProducerId, partition: u32) -> Ticket {
+    let mut bytes = [0; 24];
+    bytes[CLUSTER].copy_from_slice(&cluster_name(node));
+    bytes[PRODUCER].copy_from_slice(&producer.0.to_le_bytes());
+    bytes[PARTITION].copy_from_slice(&partition.to_le_bytes());
+    let sealed =
+        [&[TICKET_VERSION][..], &bytes[..SEAL.start], topic.id().as_bytes(), device.as_bytes()].concat();
+    bytes[SEAL].copy_from_slice(&crc32(&sealed).to_le_bytes());
+    Ticket(bytes)
+}
+
+fn cluster_name(node: &Node) -> [u8; 8] {
+    node.cluster_id().as_u64_pair().0.to_be_bytes()
+}
+
+fn field<const N: usize>(ticket: &Ticket, range: Range<usize>) -> [u8; N] {
+    ticket.0[range].try_into().expect("the range is as long as the field")
+}

@@ -1,0 +1,141 @@
+//! The real client against a real node, on a simulated disk.
+
+mod faults;
+mod sessions;
+mod sockets;
+
+use std::rc::Rc;
+
+use dormouse_base::Offset;
+use dormouse_client::wire::MAX_REPLY_BYTES;
+use dormouse_client::{Refusal, Schema, Session};
+use dormouse_node::{Config, Node};
+use dormouse_records::Batches;
+use dormouse_storage::SimDisk;
+use serde::Serialize;
+use serde_json::Value;
+use smol::LocalExecutor;
+
+use super::link::Link;
+
+const NOW_MS: i64 = 1_800_000_000_000;
+const TOPIC: &str = "readings";
+
+/// One that is not `whole` leaves a field out, which its schema knows nothing of: a dead letter.
+#[derive(Serialize, Schema)]
+struct Reading {
+    count: u32,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    whole: bool,
+}
+
+fn whole(count: u32) -> Reading {
+    Reading { count, whole: true }
+}
+
+#[derive(Debug, PartialEq)]
+struct Stored {
+    partition: i32,
+    key: String,
+    timestamp_ms: i64,
+    json: String,
+}
+
+impl Stored {
+    /// The reading's count, from its JSON or from a dead letter's payload.
+    fn count(&self) -> u32 {
+        let json: Value = serde_json::from_str(&self.json).unwrap();
+        let Some(hex) = json["payload"].as_str() else { return json["count"].as_u64().unwrap() as u32 };
+        let bytes: Vec<u8> =
+            (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect();
+        postcard::from_bytes(&bytes).unwrap()
+    }
+}
+
+struct Gateway {
+    executor: Rc<LocalExecutor<'static>>,
+    disk: SimDisk,
+    config: Config,
+    node: Node,
+}
+
+impl Gateway {
+    fn start(disk: SimDisk, config: Config) -> Self {
+        let executor = Rc::new(LocalExecutor::new());
+        let named = Config { gateway_name: Some("pi".into()), ..config.clone() };
+        let node = smol::block_on(executor.run(Node::open(disk.mount(), named, &executor))).unwrap();
+        Self { executor, disk, config, node }
+    }
+
+    fn new() -> Self {
+        Self::start(SimDisk::new(1), Self::config())
+    }
+
+    /// The smallest journal, which makes a power cut quick.
+    fn config() -> Config {
+        Config { disk_bytes: dormouse_storage::Limits::MIN_DISK_BYTES, ..Config::default() }
+    }
+
+    fn cut_power(&mut self) {
+        self.disk.cut_power();
+        *self = Self::start(self.disk.clone(), self.config.clone());
+    }
+
+    fn run<T>(&self, future: impl Future<Output = T>) -> T {
+        smol::block_on(self.executor.run(future))
+    }
+
+    fn link(&self) -> Link {
+        Link::new(self.node.clone())
+    }
+
+    fn receive(&self, link: &mut Link, frames: &[u8]) {
+        self.run(link.receive(&mut frames.to_vec(), NOW_MS));
+    }
+
+    fn reply(&self, link: &mut Link) -> Vec<u8> {
+        self.run(link.reply(&mut [0; MAX_REPLY_BYTES])).to_vec()
+    }
+
+    /// Passes frames both ways until the device has no more to say.
+    fn converse<T: Serialize + Schema, const QUEUE: usize, const FRAME: usize>(
+        &self,
+        link: &mut Link,
+        device: &mut Session<T, QUEUE, FRAME>,
+    ) -> Result<(), Refusal> {
+        while let Some(frames) = device.transmit(0) {
+            self.receive(link, frames);
+            device.receive(&self.reply(link), 0)?;
+        }
+        Ok(())
+    }
+
+    /// The topic's flushed records, partition by partition.
+    fn stored(&self, topic: &str) -> Vec<Stored> {
+        let text = |bytes: Option<&[u8]>| String::from_utf8(bytes.unwrap().to_vec()).unwrap();
+        let mut stored = Vec::new();
+        for partition in self.node.topic(topic).iter().flat_map(|topic| topic.partitions()) {
+            let mut offset = Offset(0);
+            while offset < partition.high_watermark() {
+                for batch in Batches::new(&self.run(self.node.read(partition, offset, 1 << 20)).unwrap()) {
+                    let mut records = batch.records().unwrap();
+                    while let Some(record) = records.next_record().unwrap() {
+                        let (key, json) = (text(record.key), text(record.value));
+                        stored.push(Stored {
+                            partition: partition.index(),
+                            key,
+                            timestamp_ms: record.timestamp_ms,
+                            json,
+                        });
+                    }
+                    offset = batch.end_offset();
+                }
+            }
+        }
+        stored
+    }
+
+    fn counts(&self, topic: &str) -> Vec<u32> {
+        self.stored(topic).iter().map(Stored::count).collect()
+    }
+}

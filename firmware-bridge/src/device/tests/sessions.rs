@@ -1,0 +1,237 @@
+use dormouse_base::{Memory, ProducerId};
+use dormouse_client::wire::{
+    Frame, FrameWriter, Hello, Reply, Resume, SESSION_READINGS, Ticket, crc32, schema,
+};
+use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
+
+use super::*;
+use crate::DEAD_LETTERS;
+
+/// A device that has had reading 0 acknowledged, and the frame of its reading 1, not yet delivered.
+fn with_one_in_flight(gateway: &Gateway) -> (Session<'static, Reading>, Link, Vec<u8>) {
+    let (mut device, mut link) = (Session::new("d", TOPIC, 0), gateway.link());
+    device.queue(&whole(0), 0).unwrap();
+    gateway.converse(&mut link, &mut device).unwrap();
+    device.queue(&whole(1), 0).unwrap();
+    let frame = device.transmit(0).unwrap().to_vec();
+    (device, link, frame)
+}
+
+/// Queues reading 2, reconnects, and returns how many readings were left in doubt.
+fn carry_on(gateway: &Gateway, device: &mut Session<Reading>) -> u32 {
+    device.queue(&whole(2), 0).unwrap();
+    device.link_lost();
+    gateway.converse(&mut gateway.link(), device).unwrap();
+    assert_eq!(device.unacknowledged(), 0);
+    device.take_in_doubt()
+}
+
+fn reply_to(gateway: &Gateway, link: &mut Link, frames: &[u8]) -> Reply {
+    gateway.receive(link, frames);
+    let mut reply = gateway.reply(link);
+    reply.pop();
+    Reply::parse(Frame::open(&mut reply).unwrap().body).unwrap()
+}
+
+/// A short frame that the client would never send.
+fn framed(body: &[u8], salt: u32) -> Vec<u8> {
+    let checked = [body, &(crc32(body) ^ salt).to_le_bytes()].concat();
+    checked.split(|&byte| byte == 0).flat_map(|run| [&[run.len() as u8 + 1], run].concat()).collect()
+}
+
+const HELLO: Hello =
+    Hello { boot: 0, attempt: 0, resume: None, device: "d", topic: TOPIC, schema: schema::of::<u8>() };
+
+fn greet(gateway: &Gateway, hello: Hello) -> Reply {
+    let mut buffer = [0; 512];
+    let mut out = FrameWriter::new(&mut buffer);
+    hello.write(&mut out);
+    reply_to(gateway, &mut gateway.link(), out.into_bytes())
+}
+
+#[test]
+fn a_reading_becomes_a_keyed_dated_record_in_its_devices_partition() {
+    let gateway = Gateway::start(SimDisk::new(1), Config { default_partitions: 32, ..Gateway::config() });
+    let (mut device, mut link) = (Session::<f32>::new("office-1", TOPIC, 0), gateway.link());
+    device.queue_at(&23.7, 1_422_886_740_000).unwrap();
+    gateway.converse(&mut link, &mut device).unwrap();
+    device.queue(&23.72, 100).unwrap();
+    assert_eq!(reply_to(&gateway, &mut link, device.transmit(350).unwrap()), Reply::Ack { stored: 2 });
+
+    let record = |timestamp_ms, value| Stored {
+        partition: partition_for_key(b"office-1", 32) as i32,
+        key: "office-1".into(),
+        timestamp_ms,
+        json: format!(r#"{{"device":"office-1","gateway":"pi","ts":{timestamp_ms},"value":{value}}}"#),
+    };
+    assert_eq!(gateway.stored(TOPIC), [record(1_422_886_740_000, "23.7"), record(NOW_MS - 250, "23.72")]);
+}
+
+#[test]
+fn what_cannot_be_decoded_is_kept_whole_with_the_reason() {
+    let gateway = Gateway::new();
+    let mut device = Session::<Reading>::new("d", TOPIC, 0);
+    device.queue_at(&whole(0), 5).unwrap();
+    device.queue_at(&Reading { count: 1, whole: false }, 6).unwrap();
+    device.queue_at(&whole(2), u64::MAX).unwrap();
+    device.queue_at(&whole(3), 8).unwrap();
+    gateway.converse(&mut gateway.link(), &mut device).unwrap();
+
+    assert_eq!((device.unacknowledged(), gateway.counts(TOPIC)), (0, vec![0, 3]));
+    let letters: Vec<_> = gateway.stored(DEAD_LETTERS).into_iter().map(|letter| letter.json).collect();
+    assert_eq!(
+        letters,
+        [
+            r#"{"device":"d","gateway":"pi","ts":6,"topic":"readings","reason":"it ends before its type does","payload":"01","schema":"150205636f756e74040577686f6c6501"}"#,
+            r#"{"device":"d","gateway":"pi","ts":1800000000000,"topic":"readings","reason":"its time is after the year 9999","payload":"0201","schema":"150205636f756e74040577686f6c6501","reading_ts":18446744073709551615}"#,
+        ]
+    );
+}
+
+#[test]
+fn a_frame_that_swells_into_many_batches_is_stored_whole() {
+    let gateway = Gateway::new();
+    let mut device = Session::<[[(); 30]; 20], 2048>::new("d", TOPIC, 0);
+    (0..100).for_each(|ms| device.queue_at(&Default::default(), ms).unwrap());
+    gateway.converse(&mut gateway.link(), &mut device).unwrap();
+    assert!(gateway.stored(TOPIC).iter().map(|record| record.timestamp_ms).eq(0..100));
+}
+
+#[test]
+fn a_second_link_acknowledges_a_duplicate_only_once_the_original_is_flushed() {
+    let mut gateway = Gateway::new();
+    let (mut device, mut old_link, frame) = with_one_in_flight(&gateway);
+    gateway.receive(&mut old_link, &frame);
+    device.link_lost();
+    gateway.converse(&mut gateway.link(), &mut device).unwrap();
+    assert_eq!(device.unacknowledged(), 0);
+    gateway.cut_power();
+    assert_eq!(gateway.counts(TOPIC), [0, 1]);
+}
+
+#[test]
+fn a_frame_that_limps_in_on_an_old_link_is_not_stored_again() {
+    let gateway = Gateway::new();
+    let (mut device, mut old_link, frame) = with_one_in_flight(&gateway);
+    assert_eq!(carry_on(&gateway, &mut device), 0);
+    assert_eq!(reply_to(&gateway, &mut old_link, &frame), Reply::Ack { stored: 3 });
+    assert_eq!(gateway.counts(TOPIC), [0, 1, 2]);
+}
+
+#[test]
+fn a_session_from_another_cluster_is_not_carried_on() {
+    let (mut device, ..) = with_one_in_flight(&Gateway::new());
+    let wiped = Gateway::new();
+    // It has the same topic and, in a session with the same number, readings of its own.
+    with_one_in_flight(&wiped);
+    assert_eq!(carry_on(&wiped, &mut device), 1);
+    assert_eq!(wiped.counts(TOPIC), [0, 2]);
+}
+
+#[test]
+fn a_session_ends_with_its_topic() {
+    let gateway = Gateway::new();
+    let (mut device, mut link, frame) = with_one_in_flight(&gateway);
+    gateway.run(gateway.node.delete_topic(gateway.node.topic(TOPIC).unwrap(), false)).unwrap();
+    gateway.run(gateway.node.topic_or_create(TOPIC)).unwrap();
+    assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Greet);
+    assert_eq!(carry_on(&gateway, &mut device), 1);
+    assert_eq!(gateway.counts(TOPIC), [2]);
+}
+
+#[test]
+fn a_forgotten_session_carries_on_only_if_nothing_is_in_doubt() {
+    let gateway =
+        Gateway::start(SimDisk::new(1), Config { memory: Memory::new(4 << 20), ..Gateway::config() });
+    let (mut unsure, mut link, frame) = with_one_in_flight(&gateway);
+    assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Ack { stored: 2 });
+    let (mut sure, mut link, frame) = with_one_in_flight(&gateway);
+    gateway.receive(&mut link, &frame);
+    sure.receive(&gateway.reply(&mut link), 0).unwrap();
+
+    let crowd = gateway.run(gateway.node.topic_or_create("crowd")).unwrap();
+    for id in 1_000_000..1_005_000 {
+        let mut batch = BatchBuilder::new();
+        batch.push(0, None, None, &[]);
+        let batch =
+            batch.finish(Codec::None, Some(Producer { id: ProducerId(id), epoch: 0, base_sequence: 0 }));
+        let _ = gateway.run(gateway.node.append(&crowd.partitions()[0], batch)).unwrap();
+    }
+    assert!(gateway.node.producers(&gateway.node.topic(TOPIC).unwrap().partitions()[0]).is_empty());
+
+    assert_eq!((carry_on(&gateway, &mut unsure), carry_on(&gateway, &mut sure)), (1, 0));
+    assert_eq!(gateway.counts(TOPIC), [0, 1, 0, 1, 2, 2]);
+}
+
+#[test]
+fn a_gateway_that_cannot_flush_says_wait() {
+    let mut gateway = Gateway::new();
+    let (mut device, mut link, frame) = with_one_in_flight(&gateway);
+    gateway.disk.fail_next_flush();
+    assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Wait { ms: 5000 });
+    gateway.cut_power();
+    assert_eq!(carry_on(&gateway, &mut device), 0);
+    assert_eq!(gateway.counts(TOPIC), [0, 1, 2]);
+}
+
+#[test]
+fn tickets_are_never_granted_twice_and_hold_only_as_granted() {
+    let mut gateway = Gateway::new();
+    let Reply::Welcome { ticket, .. } = greet(&gateway, HELLO) else { panic!("no welcome") };
+    gateway.cut_power();
+    assert!(matches!(greet(&gateway, HELLO), Reply::Welcome { ticket: other, .. } if other != ticket));
+
+    let resuming = |ticket, first| Hello { resume: Some(Resume { ticket, first, in_doubt: true }), ..HELLO };
+    assert_eq!(greet(&gateway, resuming(ticket, 0)), Reply::Welcome { ticket, stored: 0 });
+    let altered = (0..24)
+        .map(|at| resuming(Ticket(std::array::from_fn(|index| ticket.0[index] ^ u8::from(index == at))), 0));
+    let misused = [
+        Hello { device: "other", ..resuming(ticket, 0) },
+        Hello { topic: "other", ..resuming(ticket, 0) },
+        resuming(ticket, SESSION_READINGS + 1),
+    ];
+    for hello in altered.chain(misused) {
+        assert_eq!(greet(&gateway, hello), Reply::Refused(Refusal::UnknownSession), "{hello:?}");
+    }
+}
+
+#[test]
+fn the_last_number_of_a_session_is_stored_and_none_after_it() {
+    let gateway = Gateway::new();
+    let Reply::Welcome { ticket, .. } = greet(&gateway, HELLO) else { panic!("no welcome") };
+    let first = SESSION_READINGS - 1;
+    let hello = Hello { resume: Some(Resume { ticket, first, in_doubt: false }), ..HELLO };
+    let mut buffer = [0; 128];
+    let mut out = FrameWriter::new(&mut buffer);
+    hello.write(&mut out);
+    let mut link = gateway.link();
+    assert_eq!(reply_to(&gateway, &mut link, out.into_bytes()), Reply::Welcome { ticket, stored: first });
+
+    let frame = |number: u32| {
+        let [high, low] = (number as u16 | 0x8000).to_be_bytes();
+        framed(&[high, low, 1 << 2, 0, 7], ticket.salt().wrapping_add(number))
+    };
+    assert_eq!(reply_to(&gateway, &mut link, &frame(first)), Reply::Ack { stored: SESSION_READINGS });
+    assert_eq!(reply_to(&gateway, &mut link, &frame(SESSION_READINGS)), Reply::Greet);
+    assert_eq!(gateway.stored(TOPIC).len(), 1);
+}
+
+#[test]
+fn a_bad_greeting_is_refused_with_its_reason_and_creates_nothing() {
+    let gateway = Gateway::new();
+    for (hello, refusal) in [
+        (Hello { device: "", ..HELLO }, Refusal::DeviceName),
+        (Hello { device: "a\nb", ..HELLO }, Refusal::DeviceName),
+        (Hello { device: &"d".repeat(65), ..HELLO }, Refusal::DeviceName),
+        (Hello { topic: "no spaces", ..HELLO }, Refusal::Topic),
+        (Hello { topic: "__consumer_offsets", ..HELLO }, Refusal::Topic),
+        (Hello { topic: DEAD_LETTERS, ..HELLO }, Refusal::Topic),
+        (Hello { schema: &[], ..HELLO }, Refusal::Schema),
+    ] {
+        assert_eq!(greet(&gateway, hello), Reply::Refused(refusal), "{hello:?}");
+    }
+    for (body, refusal) in [([1, 2], Refusal::Version), ([1, 1], Refusal::Malformed)] {
+        assert_eq!(reply_to(&gateway, &mut gateway.link(), &framed(&body, 0)), Reply::Refused(refusal));
+    }
+    assert!(gateway.node.topics().is_empty());
+}

@@ -1,0 +1,83 @@
+//! `TcpDevice` against the listener, on loopback.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+
+use dormouse_client::wire::MAX_FRAME_BYTES;
+use dormouse_client::{Error, TcpDevice};
+use dormouse_net::Listener;
+use smol::future::FutureExt;
+
+use super::*;
+
+fn listen(address: Option<SocketAddr>) -> (SocketAddr, Listener) {
+    let listener = Listener::bind(address.unwrap_or(([127, 0, 0, 1], 0).into())).unwrap();
+    (listener.local_addr(), listener)
+}
+
+impl Gateway {
+    /// Serves devices until `peer`, on a thread of its own, returns.
+    fn serve<T: Send + 'static>(&self, listener: Listener, peer: impl FnOnce() -> T + Send + 'static) -> T {
+        let serving = async { panic!("{}", crate::serve(self.node.clone(), listener, &self.executor).await) };
+        self.run(smol::unblock(peer).or(serving))
+    }
+}
+
+#[test]
+fn a_device_rides_out_a_restart_and_keeps_what_timed_out() {
+    let mut gateway = Gateway::new();
+    let (address, listener) = listen(None);
+    let mut device = gateway.serve(listener, move || {
+        let mut device = TcpDevice::connect(address, "d", TOPIC);
+        (0..5000).for_each(|count| device.queue(&whole(count)).unwrap());
+        device.flush().unwrap();
+        device
+    });
+    // Bound again at once, so that nothing else takes the port. Nobody answers on it yet.
+    let (_, listener) = listen(Some(address));
+    gateway.cut_power();
+
+    device.set_patience_ms(200);
+    assert!(matches!(device.send(&whole(5000)), Err(Error::TimedOut(_))));
+    device.set_patience_ms(30_000);
+    gateway.serve(listener, move || device.send(&whole(5001))).unwrap();
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..5002));
+}
+
+#[test]
+fn a_device_is_told_of_a_refusal_and_of_readings_in_doubt() {
+    let wiped = Gateway::new();
+    let (address, listener) = listen(None);
+    let mut device = Gateway::new().serve(listener, move || {
+        let refused = TcpDevice::connect(address, "d", "no spaces").send(&1u8);
+        assert!(matches!(refused, Err(Error::Refused(Refusal::Topic))));
+        let mut device = TcpDevice::connect(address, "d", TOPIC);
+        device.send(&whole(0)).unwrap();
+        device
+    });
+    wiped.serve(listen(Some(address)).1, move || {
+        assert!(matches!(device.send(&whole(1)), Err(Error::InDoubt(1))));
+        device.send(&whole(2)).unwrap();
+    });
+    assert_eq!(wiped.counts(TOPIC), [2]);
+}
+
+#[test]
+fn the_largest_frame_is_taken_and_a_longer_one_closes_only_its_connection() {
+    let gateway = Gateway::new();
+    let free_bytes = gateway.node.memory().sessions.free_bytes();
+    let (address, listener) = listen(None);
+    let text = "x".repeat(2009);
+    let sent = text.clone();
+    gateway.serve(listener, move || {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.write_all(&[1; MAX_FRAME_BYTES]).unwrap();
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        TcpDevice::connect(address, "d", TOPIC).send(sent.as_str()).unwrap();
+    });
+    assert!(gateway.stored(TOPIC)[0].json.contains(&text));
+
+    let memory = gateway.node.memory().clone();
+    drop(gateway);
+    assert_eq!(memory.sessions.free_bytes(), free_bytes);
+}
