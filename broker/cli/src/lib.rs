@@ -1,1 +1,48 @@
-//! The `dormouse` command.
+//! The `dormouse` command: a gateway, and the tools that talk to one.
+
+mod consume;
+mod produce;
+mod remote;
+mod serve;
+mod simulate;
+mod topics;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Kafka for the edge: a small, durable broker that mirrors to Apache Kafka.
+#[derive(Parser)]
+#[command(name = "dormouse", version)]
+enum Command {
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Send the lines of standard input to a topic
+    Produce(produce::Args),
+    /// Print a topic's records, one a line
+    Consume(consume::Args),
+    /// List, create, describe and delete topics
+    Topics(topics::Args),
+    /// Send readings from simulated devices
+    Simulate(simulate::Args),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info")).format_target(false).init();
+    let outcome = match command {
+        Command::Serve(args) => serve::run(args),
+        Command::Produce(args) => produce::run(args),
+        Command::Consume(args) => consume::run(args),
+        Command::Topics(args) => topics::run(args),
+        Command::Simulate(args) => simulate::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -8,3 +8,6 @@ mod socket;
 
 pub use listener::Listener;
 pub use socket::Socket;
+
+/// The tagged field, ours alone, by which DeleteTopics and DeleteRecords delete even records that are owed upstream.
+pub const FORCE_TAG: i32 = 10_000;

@@ -1,1 +1,46 @@
-//! One gateway's partitions.
+//! One gateway's partitions. The Kafka server, the bridge and the uplink each hold the same [`Node`].
+//!
+//! All of it runs on one thread, without locks. Only storage's I/O happens elsewhere.
+//!
+//! ```
+//! use dormouse_base::Offset;
+//! use dormouse_node::{Config, Node};
+//! use dormouse_records::{BatchBuilder, Codec};
+//! use dormouse_storage::SimDisk;
+//!
+//! let executor = smol::LocalExecutor::new();
+//! smol::block_on(executor.run(async {
+//!     let node = Node::open(SimDisk::new(1).mount(), Config::default(), &executor).await?;
+//!     let topic = node.topic_or_create("readings").await?;
+//!     let partition = &topic.partitions()[0];
+//!
+//!     let mut batch = BatchBuilder::new();
+//!     batch.push(0, None, Some(b"21.5"), &[]);
+//!     node.append(partition, batch.finish(Codec::None, None)).await?.committed().await?;
+//!     assert_eq!(partition.high_watermark(), Offset(1));
+//!     node.stop().await
+//! }))?;
+//! # Ok::<(), dormouse_node::Error>(())
+//! ```
+
+mod append;
+mod controller;
+mod driver;
+mod error;
+mod node;
+mod pace;
+mod partition;
+mod read;
+mod sequence;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use append::Pending;
+pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
+pub use dormouse_storage::ProducerState;
+pub use error::Error;
+pub use node::{Config, Node};
+pub use pace::Pace;
+pub use partition::{Partition, Topic};
+pub use table::StateTable;

@@ -22,3 +22,8 @@ pub enum Error {
     #[error("the batch is invalid: {0}")]
     Invalid(&'static str),
 }
+
+impl Error {
+    /// The batch is past [`MAX_BATCH_BYTES`](crate::MAX_BATCH_BYTES).
+    pub const OVERSIZED: Error = Error::TooLarge("the batch is larger than 1,048,588 bytes");
+}

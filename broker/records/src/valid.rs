@@ -13,7 +13,7 @@ impl ValidBatch {
     /// Checks that `bytes` are exactly one batch of a user's records.
     pub fn new(mut bytes: Vec<u8>) -> Result<Self, Error> {
         if bytes.len() > MAX_BATCH_BYTES {
-            return Err(Error::TooLarge("the batch is larger than 1,048,588 bytes"));
+            return Err(Error::OVERSIZED);
         }
         let batch = Batch::first(&bytes)?;
         if batch.bytes().len() < bytes.len() {

@@ -80,6 +80,10 @@ impl Producers {
         self.states.range(keys_of(log)).map(|(&(_, id), state)| (id, state))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.states.len()
+    }
+
     pub(crate) fn may_have_forgotten(&self, id: ProducerId) -> bool {
         Some(id) <= self.forgotten_up_to
     }

@@ -6,8 +6,10 @@ use std::str::FromStr;
 /// A host and a port. The host is looked up afresh for every connection.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
-    pub(super) host: String,
-    pub(super) port: u16,
+    /// A name or an IP address.
+    pub host: String,
+    /// A TCP port.
+    pub port: u16,
 }
 
 /// Text that does not name one broker.

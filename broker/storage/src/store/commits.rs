@@ -33,6 +33,16 @@ impl Store {
         self.unsent_bytes
     }
 
+    /// The number of the commit that will hold every change so far.
+    pub fn next_commit(&self) -> u64 {
+        self.commits_flushed + u64::from(self.commit.is_some()) + u64::from(!self.changed.is_empty())
+    }
+
+    /// Whether the commit with this number has been flushed.
+    pub fn has_flushed(&self, commit: u64) -> bool {
+        self.commits_flushed >= commit
+    }
+
     /// Asks for an empty commit after the last one, if there is none, so that damage to it is not taken for a tear.
     pub fn seal(&mut self) {
         self.wants_seal = self.needs_seal;
@@ -77,6 +87,7 @@ impl Store {
                 return Vec::new();
             }
         }
+        self.commits_flushed += 1;
         for (id, base, pack) in written.packs {
             self.change_tail(id, |log| log.tail.keep_pack(base, pack));
         }

@@ -69,6 +69,7 @@ pub struct Store {
     unsent_bytes: usize,
     offsets_sent: u64,
     commit: Option<InFlight>,
+    commits_flushed: u64,
     /// Nothing vouches for the last commit yet.
     needs_seal: bool,
     wants_seal: bool,
@@ -100,6 +101,7 @@ impl Store {
             unsent_bytes: 0,
             offsets_sent: state.offsets_given,
             commit: None,
+            commits_flushed: 0,
             needs_seal: false,
             wants_seal: false,
             journal: journal_position..journal_position,
@@ -146,6 +148,11 @@ impl Store {
     /// The producers of a log.
     pub fn producers(&self, log: LogId) -> impl Iterator<Item = (ProducerId, &ProducerState)> {
         self.state.producers.of_log(log)
+    }
+
+    /// How many producers [`producers`](Self::producers) lists over all logs.
+    pub fn producers_in_memory(&self) -> usize {
+        self.state.producers.len()
     }
 
     /// Whether an unknown producer with this id could be one that was forgotten, not a new one.
@@ -204,6 +211,15 @@ impl Store {
             Some(log) => log.read(id, query),
             None => Read::Found(Found { batches: Vec::new(), next: query.from, damage: Vec::new() }),
         }
+    }
+
+    /// The size of the batches that hold `offsets`, unless some are not in memory.
+    pub fn bytes_in_memory(&self, id: LogId, offsets: Range<Offset>) -> Option<usize> {
+        let Some(log) = self.state.logs.get(&id).filter(|_| !offsets.is_empty()) else { return Some(0) };
+        let batches =
+            log.tail.batches_from(offsets.start).take_while(|batch| batch.end_offset() <= offsets.end);
+        let is_on_disk = log.segments.last().is_some_and(|segment| segment.offsets.end > offsets.start);
+        (!is_on_disk).then(|| batches.map(|batch| batch.bytes().len()).sum())
     }
 
     /// Offsets that have been found unreadable.

@@ -1,0 +1,106 @@
+//! `dormouse serve`: opens the data folder, starts each part, and stops them.
+
+mod settings;
+mod volatile;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use async_signal::{Signal, Signals};
+use dormouse_base::Memory;
+use dormouse_net::Listener;
+use dormouse_node::{Config, Node};
+use dormouse_storage::{Folder, Limits};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use smol::LocalExecutor;
+use smol::future::FutureExt;
+use smol::stream::StreamExt;
+
+pub use self::settings::Args;
+
+pub fn run(args: Args) -> Result<()> {
+    let args = args.with_config_file()?;
+    let data_dir = args.data_dir()?;
+    let in_folder = || format!("cannot use the data folder {data_dir:?}");
+    for address in args.device_listen.0.into_iter().chain([args.listen]) {
+        ensure!(
+            args.allow_anonymous || address.ip().to_canonical().is_loopback(),
+            "anyone who can reach {address} could read, write and delete data, since there is no authentication; \
+             listen on 127.0.0.1, or give --allow-anonymous if that network is trusted"
+        );
+    }
+    ensure!(
+        args.volatile || !volatile::is_in_ram(&data_dir).with_context(in_folder)?,
+        "the data folder {data_dir:?} is in RAM, so a power cut would lose acknowledged records; \
+         choose a folder on a disk with --data-dir, or give --volatile to accept that"
+    );
+    if args.check {
+        println!("The settings are valid.");
+        return Ok(());
+    }
+    // The memory budget limits connections. The usual 1,024 descriptors would do so sooner, and starve storage.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .context("cannot raise the limit on open files")?;
+
+    let folder = Folder::create(&data_dir).with_context(in_folder)?;
+    let executor = LocalExecutor::new();
+    smol::block_on(executor.run(serve(args, folder, &data_dir, &executor)))
+}
+
+async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExecutor<'static>) -> Result<()> {
+    let mut signals = Signals::new([Signal::Term, Signal::Int])?;
+    let kafka = bind(args.listen, "--listen")?;
+    let devices = args.device_listen.0.map(|address| bind(address, "--device-listen")).transpose()?;
+    let config = Config {
+        memory: Memory::new(args.memory),
+        disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
+        commit_interval: args.commit_interval,
+        default_partitions: args.default_partitions.into(),
+        gateway_name: args.gateway_name,
+        mirrored: args.upstream.is_some(),
+    };
+    let node = Node::open(Arc::new(folder), config, executor)
+        .await
+        .with_context(|| format!("cannot open the data folder {data_dir:?}"))?;
+    log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
+
+    let device_service = async {
+        let listener = or_never(devices).await;
+        log::info!("listening for devices on {}", listener.local_addr());
+        Err(anyhow!(dormouse_bridge::serve(node.clone(), listener, executor).await)
+            .context("the device listener failed"))
+    };
+    let kafka_service = async {
+        log::info!("listening for Kafka clients on {}", kafka.local_addr());
+        Err(anyhow!(dormouse_server::serve(node.clone(), kafka, args.advertise, executor).await)
+            .context("the Kafka listener failed"))
+    };
+    let uplink = args.upstream.map(|upstream| executor.spawn(dormouse_uplink::run(node.clone(), upstream)));
+    let uplink = async { match or_never(uplink).await.await.context("the uplink cannot go on")? {} };
+    let failure = async {
+        Err(anyhow!(node.failed().await).context("stopping, so that a restart can recover what was flushed"))
+    };
+    let signal = async { signals.next().await.transpose().map(drop).context("cannot wait for signals") };
+
+    let outcome = failure.or(signal).or(device_service).or(kafka_service).or(uplink).await;
+    let stopped = node.stop().await;
+    outcome?;
+    stopped?;
+    log::info!("stopped");
+    Ok(())
+}
+
+fn bind(address: SocketAddr, flag: &str) -> Result<Listener> {
+    Listener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; choose another address with {flag}"))
+}
+
+async fn or_never<T>(part: Option<T>) -> T {
+    match part {
+        Some(part) => part,
+        None => std::future::pending().await,
+    }
+}

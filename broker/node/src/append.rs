@@ -1,0 +1,182 @@
+//! Writing to a partition, and waiting for the write to be safe.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use dormouse_base::{LeaderEpoch, Offset, ProducerId, throttled};
+use dormouse_records::{Header, ValidBatch};
+use dormouse_storage::{ProducerState, Room};
+
+use crate::sequence::{self, Order};
+use crate::{Error, Node, Partition};
+
+/// Records that have their offsets, but must not be acknowledged yet.
+#[derive(Clone)]
+#[must_use = "the records are not safe until they are committed"]
+pub struct Pending {
+    node: Node,
+    partition: Partition,
+    epoch: LeaderEpoch,
+    offsets: Range<Offset>,
+}
+
+impl Pending {
+    /// Asks for a flush now, and waits as [`committed_in_time`](Self::committed_in_time) does.
+    pub async fn committed(&self) -> Result<Offset, Error> {
+        if self.partition.high_watermark() < self.offsets.end {
+            self.node.commit_by(Instant::now());
+        }
+        self.committed_in_time().await
+    }
+
+    /// Waits until the high watermark has passed the records, and returns the offset of the first.
+    /// That happens within the commit interval, or by the time given to [`Node::commit_by`].
+    pub async fn committed_in_time(&self) -> Result<Offset, Error> {
+        loop {
+            // Under another leader, these offsets may come to hold other records.
+            if self.partition.leader_epoch()? != self.epoch {
+                return Err(Error::NotLeader);
+            }
+            if self.partition.high_watermark() >= self.offsets.end {
+                return Ok(self.offsets.start);
+            }
+            self.node.check_running()?;
+            self.partition.changed().await;
+        }
+    }
+
+    /// The partition that the records went to.
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+}
+
+enum Attempt {
+    Done(Pending),
+    NoRoom(Room),
+}
+
+impl Node {
+    /// Appends a batch once there is room. A batch that its producer has sent before is not stored again,
+    /// and commits with its original.
+    pub async fn append(&self, partition: &Partition, batch: ValidBatch) -> Result<Pending, Error> {
+        self.append_in_order(partition, batch, Order::Consecutive).await
+    }
+
+    /// Like [`append`](Self::append), for a producer that spreads one sequence over several partitions:
+    /// the batch need only start above its last one here.
+    pub async fn append_ascending(&self, partition: &Partition, batch: ValidBatch) -> Result<Pending, Error> {
+        self.append_in_order(partition, batch, Order::Ascending).await
+    }
+
+    /// The last sequence number that a producer wrote to a partition, and the batch that holds it.
+    pub async fn last_written(
+        &self,
+        partition: &Partition,
+        id: ProducerId,
+    ) -> Result<Option<(i32, Pending)>, Error> {
+        let epoch = partition.leader_epoch()?;
+        let latest = self.store().producer(partition.log(), id).map(ProducerState::latest);
+        Ok(latest.map(|batch| {
+            (batch.last_sequence(), self.pending(partition, epoch, batch.base_offset..batch.end_offset()))
+        }))
+    }
+
+    /// Whether a producer that is unknown to a partition could have been forgotten, rather than be new.
+    pub fn may_have_forgotten(&self, _partition: &Partition, id: ProducerId) -> bool {
+        self.store().may_have_forgotten(id)
+    }
+
+    /// The producers of a partition, with their last batches, flushed or not.
+    pub fn producers(&self, partition: &Partition) -> Vec<(ProducerId, ProducerState)> {
+        self.store().producers(partition.log()).map(|(id, state)| (id, *state)).collect()
+    }
+
+    /// How many producers [`producers`](Self::producers) lists over all partitions.
+    pub fn producers_in_memory(&self) -> usize {
+        self.store().producers_in_memory()
+    }
+
+    async fn append_in_order(
+        &self,
+        partition: &Partition,
+        batch: ValidBatch,
+        order: Order,
+    ) -> Result<Pending, Error> {
+        let mut batch = Some(batch);
+        // The gateway's own records have a reserve, and do not queue behind users'.
+        if (partition.is_internal() || self.0.append_turn.try_lock().is_some())
+            && let Attempt::Done(pending) = self.try_append(partition, &mut batch, order)?
+        {
+            return Ok(pending);
+        }
+        // Boxed, so that every connection's task need not have room for the rare wait.
+        Box::pin(self.append_when_room(partition, batch, order)).await
+    }
+
+    async fn append_when_room(
+        &self,
+        partition: &Partition,
+        mut batch: Option<ValidBatch>,
+        order: Order,
+    ) -> Result<Pending, Error> {
+        let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.lock().await) };
+        loop {
+            match self.try_append(partition, &mut batch, order)? {
+                Attempt::Done(pending) => return Ok(pending),
+                Attempt::NoRoom(Room::Full) if self.sweep_early() => continue,
+                Attempt::NoRoom(Room::Full) => break,
+                Attempt::NoRoom(_) => self.commit_by(Instant::now()),
+            }
+            self.0.storage_progress.listen().await;
+        }
+        throttled!(Warn, "refusing records for {:?}: {}", partition.topic_name(), Error::DiskFull);
+        if let Some(producer) = batch.and_then(|batch| batch.batch().header().producer()) {
+            self.0.refused_firsts.borrow_mut().remember(partition.log(), producer);
+        }
+        Err(Error::DiskFull)
+    }
+
+    /// The checks and the write happen together, since anything may change while a batch waits for room.
+    fn try_append(
+        &self,
+        partition: &Partition,
+        batch: &mut Option<ValidBatch>,
+        order: Order,
+    ) -> Result<Attempt, Error> {
+        self.check_running()?;
+        if self.0.changes.is_closed() {
+            // The last checkpoint is being written, and would never end if records kept coming.
+            return Err(Error::Stopped);
+        }
+        let epoch = partition.leader_epoch()?;
+        let view = batch.as_ref().expect("a batch is appended once").batch();
+        let bytes = view.bytes().len();
+        if let Some(original) = self.find_original(partition, &view.header(), order)? {
+            return Ok(Attempt::Done(self.pending(partition, epoch, original)));
+        }
+        let room = self.store().room(bytes, partition.is_internal());
+        let Some(batch) = batch.take_if(|_| room == Room::Ready) else { return Ok(Attempt::NoRoom(room)) };
+        let offsets = self.store_mut().append(partition.log(), epoch, batch);
+        self.commit_in_time();
+        Ok(Attempt::Done(self.pending(partition, epoch, offsets)))
+    }
+
+    fn find_original(
+        &self,
+        partition: &Partition,
+        header: &Header,
+        order: Order,
+    ) -> Result<Option<Range<Offset>>, Error> {
+        let Some(producer) = header.producer() else { return Ok(None) };
+        match self.store().producer(partition.log(), producer.id) {
+            Some(state) => sequence::check(state, header, order),
+            None if order == Order::Ascending => Ok(None),
+            None => self.0.refused_firsts.borrow().check(partition.log(), producer).map(|()| None),
+        }
+    }
+
+    fn pending(&self, partition: &Partition, epoch: LeaderEpoch, offsets: Range<Offset>) -> Pending {
+        Pending { node: self.clone(), partition: partition.clone(), epoch, offsets }
+    }
+}

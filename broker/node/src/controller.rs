@@ -1,0 +1,227 @@
+//! Changes the metadata: each command is flushed to a log, and only then applied.
+
+use std::rc::Rc;
+
+use dormouse_base::{LogId, Offset, ProducerId};
+use dormouse_cluster::{Command, Effect, Metadata, Refusal, TopicMetadata, TopicSettings};
+use dormouse_records::{BatchBuilder, Codec};
+use uuid::Uuid;
+
+use crate::partition::TopicState;
+use crate::{Error, Node, Partition, Topic};
+
+pub(crate) const METADATA_LOG: LogId = LogId(0);
+/// After this many commands, a snapshot replaces them.
+const COMMANDS_KEPT: i64 = 128;
+/// One flush reserves this many. Those left at a restart are never used.
+const PRODUCER_ID_BLOCK: i64 = 1_000;
+
+impl Node {
+    /// The topic of this name, made with the default settings if need be.
+    pub async fn topic_or_create(&self, name: &str) -> Result<Topic, Error> {
+        if let Some(topic) = self.topic(name) {
+            return Ok(topic);
+        }
+        match Box::pin(self.create_topic(name, self.default_partitions(), TopicSettings::default())).await {
+            Err(Error::Refused(Refusal::Exists)) => self.topic(name).ok_or(Error::Deleted),
+            created => created,
+        }
+    }
+
+    /// Checks that a topic could be made.
+    pub fn check_new_topic(&self, name: &str, partition_count: usize) -> Result<(), Error> {
+        Ok(self.0.metadata.borrow().check_new_topic(name, partition_count)?)
+    }
+
+    /// Makes a topic.
+    pub async fn create_topic(
+        &self,
+        name: &str,
+        partition_count: usize,
+        settings: TopicSettings,
+    ) -> Result<Topic, Error> {
+        let name = name.to_owned();
+        self.change(async move |node| {
+            node.check_new_topic(&name, partition_count)?;
+            node.create(&name, partition_count, settings, false).await
+        })
+        .await
+    }
+
+    /// Deletes a topic and its records. Unless `force` is set, none of them may be owed upstream.
+    pub async fn delete_topic(&self, topic: Topic, force: bool) -> Result<(), Error> {
+        self.change(async move |node| {
+            let owed = topic
+                .partitions()
+                .iter()
+                .map(|partition| partition.owed_before(node.log_end(partition)))
+                .sum();
+            if owed > 0 && !force {
+                return Err(Error::StillOwed(owed));
+            }
+            node.propose(Command::DeleteTopic(topic.id())).await
+        })
+        .await
+    }
+
+    /// A producer id that this cluster has never given out, and never will again.
+    pub async fn new_producer_id(&self) -> Result<ProducerId, Error> {
+        loop {
+            if let Some(id) = self.0.producer_ids.borrow_mut().next() {
+                return Ok(ProducerId(id));
+            }
+            let reserve = self.change(async |node| {
+                if node.0.producer_ids.borrow().is_empty() {
+                    let start = node.0.metadata.borrow().next_producer_id.0;
+                    node.propose(Command::ReserveProducerIds(ProducerId(start + PRODUCER_ID_BLOCK))).await?;
+                    node.0.producer_ids.replace(start..start + PRODUCER_ID_BLOCK);
+                }
+                Ok(())
+            });
+            Box::pin(reserve).await?;
+        }
+    }
+
+    /// The partition of the internal topic with this suffix, made if need be.
+    pub(crate) async fn internal_partition(&self, suffix: &str) -> Result<Partition, Error> {
+        let name = format!("{}_{suffix}", Metadata::INTERNAL_PREFIX);
+        self.change(async move |node| {
+            let known = node.0.topics.borrow().get(&*name).cloned();
+            let topic = match known {
+                Some(topic) => topic,
+                None => node.create(&name, 1, TopicSettings::default(), true).await?,
+            };
+            Ok(topic.partitions()[0].clone())
+        })
+        .await
+    }
+
+    /// Applies the stored commands, founding the cluster if there are none, and starts a new epoch.
+    pub(crate) async fn load_metadata(&self, lost_offsets: i64) -> Result<(), Error> {
+        // Lost commands may have reserved producer ids. Each offset without one could have been such a command.
+        let (mut next, mut lost_commands) = (self.0.commands.start(), 0);
+        self.scan(&self.0.commands, |record| {
+            lost_commands += record.offset - std::mem::replace(&mut next, record.offset + 1);
+            // A command that was refused then is refused again now.
+            self.apply(Command::decode(record.value.unwrap_or_default())?).ok();
+            Ok(())
+        })
+        .await?;
+        lost_commands += self.0.commands.high_watermark() - next;
+
+        for (&log, partition) in self.0.partitions.borrow().iter() {
+            self.store_mut().skip_to(log, Offset(lost_offsets));
+            partition.advance(self.store().span(log));
+        }
+        if self.cluster_id().is_nil() || lost_commands > 0 {
+            let mut metadata = self.0.metadata.borrow().clone();
+            metadata.next_producer_id.0 += lost_commands * PRODUCER_ID_BLOCK;
+            if metadata.cluster_id.is_nil() {
+                metadata.cluster_id = Uuid::new_v4();
+                let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+                metadata.gateway_name = format!("{host}-{:06x}", metadata.cluster_id.as_u128() & 0xff_ffff);
+            }
+            self.restore(metadata).await?;
+        }
+        self.propose(Command::NodeStarted(self.id())).await
+    }
+
+    /// Runs one change at a time, as a task of its own: a caller that gives up must not leave a command
+    /// stored but not applied.
+    async fn change<T: 'static>(
+        &self,
+        change: impl AsyncFnOnce(&Node) -> Result<T, Error> + 'static,
+    ) -> Result<T, Error> {
+        let (node, (reply, answer)) = (self.clone(), smol::channel::bounded(1));
+        let run = async move { _ = reply.try_send(change(&node).await) };
+        self.0.changes.send(Box::pin(run)).await.map_err(|_| Error::Stopped)?;
+        answer.recv().await.map_err(|_| Error::Stopped)?
+    }
+
+    async fn create(
+        &self,
+        name: &str,
+        partition_count: usize,
+        settings: TopicSettings,
+        is_internal: bool,
+    ) -> Result<Topic, Error> {
+        // Storage can know of logs that the metadata has lost, and their records must not show in a new topic.
+        let last_log = self.store().logs().fold(self.0.metadata.borrow().last_log, LogId::max);
+        let (first_log, replicas) = (LogId(last_log.0 + 1), vec![vec![self.id()]; partition_count]);
+        self.propose(Command::CreateTopic {
+            name: name.to_owned(),
+            id: Uuid::new_v4(),
+            first_log,
+            replicas,
+            settings,
+            is_internal,
+        })
+        .await?;
+        self.0.topics.borrow().get(name).cloned().ok_or(Error::Deleted)
+    }
+
+    async fn propose(&self, command: Command) -> Result<(), Error> {
+        if self.0.commands.high_watermark() - self.0.commands.start() >= COMMANDS_KEPT {
+            let metadata = self.0.metadata.borrow().clone();
+            self.restore(metadata).await?;
+        }
+        self.commit_command(command).await.map(drop)
+    }
+
+    async fn restore(&self, metadata: Metadata) -> Result<(), Error> {
+        let offset = self.commit_command(Command::Restore(metadata)).await?;
+        self.trim(&self.0.commands, offset);
+        Ok(())
+    }
+
+    async fn commit_command(&self, command: Command) -> Result<Offset, Error> {
+        let mut batch = BatchBuilder::new();
+        batch.push(0, None, Some(&command.encode()), &[]);
+        let offset =
+            self.append(&self.0.commands, batch.finish(Codec::None, None)).await?.committed().await?;
+        self.apply(command)?;
+        Ok(offset)
+    }
+
+    /// Applies a committed command to the metadata, and brings the partitions into line.
+    pub(crate) fn apply(&self, command: Command) -> Result<(), Refusal> {
+        let mut metadata = self.0.metadata.borrow_mut();
+        match metadata.apply(command)? {
+            Effect::None => return Ok(()),
+            Effect::AllTopics => {
+                metadata.topics.iter().for_each(|(name, topic)| self.update_topic(name, topic))
+            }
+            Effect::Topic(name) => self.update_topic(&name, &metadata.topics[&name]),
+            Effect::Deleted(name, topic) => {
+                self.0.topics.borrow_mut().remove(&*name);
+                for log in topic.partitions.iter().map(|leadership| leadership.log) {
+                    self.0.partitions.borrow_mut().remove(&log).inspect(Partition::mark_deleted);
+                    self.store_mut().remove(log);
+                }
+                self.commit_in_time();
+            }
+        }
+        self.0.topics_changed.notify(usize::MAX);
+        Ok(())
+    }
+
+    fn update_topic(&self, name: &str, metadata: &TopicMetadata) {
+        let mut topics = self.0.topics.borrow_mut();
+        let topic = topics.entry(name.into()).or_insert_with_key(|name| self.new_topic(name, metadata));
+        for (partition, leadership) in topic.partitions().iter().zip(&metadata.partitions) {
+            partition.set_leadership(leadership);
+            partition.advance(self.store().span(leadership.log));
+            self.0.partitions.borrow_mut().insert(leadership.log, partition.clone());
+        }
+    }
+
+    fn new_topic(&self, name: &Rc<str>, metadata: &TopicMetadata) -> Topic {
+        let TopicMetadata { id, is_internal, settings, partitions } = metadata.clone();
+        let own_settings = (!is_internal).then_some(&settings);
+        let new_partition = |(index, leadership)| {
+            Partition::new(name.clone(), index, self.id(), leadership, own_settings, self.0.config.mirrored)
+        };
+        let partitions = (0..).zip(partitions).map(new_partition).collect();
+        Topic(Rc::new(TopicState { name: name.clone(), id, is_internal, settings, partitions }))
+    }
+}

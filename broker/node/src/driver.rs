@@ -1,0 +1,229 @@
+//! Runs storage: one thread for the journal, one for the archive, and a task that feeds both from the store.
+
+use std::cell::Cell;
+use std::io;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use dormouse_base::throttled;
+use dormouse_storage::{Archive, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Task, Written};
+use event_listener::Event;
+use smol::Timer;
+use smol::channel::{self, Receiver, Sender};
+use smol::future::FutureExt;
+
+use crate::{Error, Node, Partition};
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// While the disk is full, each refused producer would otherwise cause a sweep.
+const EARLY_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+/// After this long without a commit, the last one is sealed.
+const QUIET: Duration = Duration::from_secs(10);
+/// A commit of this size wastes little of its last page, so waiting for more would save nothing.
+const AMPLE_BYTES: usize = 128 << 10;
+
+enum ArchiveJob {
+    Task(Task),
+    Read(ColdRead, Sender<io::Result<Found>>),
+}
+
+pub(crate) enum Outcome {
+    Commit(Written),
+    Task(Done),
+}
+
+pub(crate) struct Driver {
+    commits: Sender<Commit>,
+    jobs: Sender<ArchiveJob>,
+    wake: Event,
+    started: Instant,
+    last_commit: Cell<Instant>,
+    last_sweep: Cell<Instant>,
+    /// When the changes that are waiting must go to the journal.
+    deadline: Cell<Option<Instant>>,
+}
+
+impl Driver {
+    /// Starts the threads. They end when the driver is dropped or closed.
+    pub(crate) fn start(mut journal: Journal, mut archive: Archive) -> io::Result<(Self, Receiver<Outcome>)> {
+        // The store has one commit and one task out at a time, and each read is charged to a budget.
+        let (commits, journal_inbox) = channel::unbounded();
+        let (jobs, archive_inbox) = channel::unbounded();
+        let (outbox, outcomes) = channel::unbounded();
+        let journal_outbox = outbox.clone();
+        thread::Builder::new().name("journal".into()).spawn(move || {
+            while let Ok(commit) = journal_inbox.recv_blocking() {
+                journal_outbox.try_send(Outcome::Commit(journal.write(commit))).ok();
+            }
+        })?;
+        thread::Builder::new().name("archive".into()).spawn(move || {
+            while let Ok(job) = archive_inbox.recv_blocking() {
+                match job {
+                    ArchiveJob::Task(task) => _ = outbox.try_send(Outcome::Task(archive.run(task))),
+                    ArchiveJob::Read(_, reply) if reply.is_closed() => {}
+                    ArchiveJob::Read(read, reply) => _ = reply.try_send(archive.read(&read)),
+                }
+            }
+        })?;
+        let now = Instant::now();
+        let (last_commit, last_sweep) = (Cell::new(now), Cell::new(now));
+        Ok((
+            Self {
+                commits,
+                jobs,
+                wake: Event::new(),
+                started: now,
+                last_commit,
+                last_sweep,
+                deadline: Cell::new(None),
+            },
+            outcomes,
+        ))
+    }
+
+    pub(crate) fn close(&self) {
+        self.commits.close();
+        self.jobs.close();
+        self.wake.notify(1);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.commits.is_closed()
+    }
+}
+
+impl Node {
+    /// Has what is waiting flushed no later than `deadline`, or as soon after as the journal is free.
+    pub fn commit_by(&self, deadline: Instant) {
+        let driver = &self.0.driver;
+        if driver.deadline.get().is_none_or(|earlier| deadline < earlier) {
+            driver.deadline.set(Some(deadline));
+            // The driver runs after the tasks that are ready now, so their records share this flush.
+            driver.wake.notify(1);
+        }
+    }
+
+    /// Has what is waiting flushed within the commit interval of the last flush.
+    pub(crate) fn commit_in_time(&self) {
+        let interval = if self.store().unsent_bytes() < AMPLE_BYTES {
+            self.0.config.commit_interval
+        } else {
+            Duration::ZERO
+        };
+        self.commit_by(self.0.driver.last_commit.get() + interval);
+    }
+
+    pub(crate) async fn read_cold(&self, read: ColdRead) -> Result<Found, Error> {
+        let (reply, answer) = channel::bounded(1);
+        self.0.driver.jobs.try_send(ArchiveJob::Read(read, reply)).map_err(|_| Error::Stopped)?;
+        Ok(answer.recv().await.map_err(|_| Error::Stopped)??)
+    }
+
+    /// Sweeps now, unless that has just been done, and says whether it did.
+    pub(crate) fn sweep_early(&self) -> bool {
+        let now = Instant::now();
+        let is_allowed = now >= self.0.driver.last_sweep.get() + EARLY_SWEEP_INTERVAL;
+        if is_allowed {
+            self.sweep(now);
+            self.commit_by(now);
+        }
+        is_allowed
+    }
+
+    pub(crate) fn report(&self, damage: &Damage) {
+        if self.store_mut().report(damage) {
+            self.log_damage(damage);
+        }
+    }
+
+    pub(crate) fn log_damage(&self, Damage { log, offsets }: &Damage) {
+        if let Some(partition) = self.0.partitions.borrow().get(log) {
+            let (topic, index, last) = (partition.topic_name(), partition.index(), offsets.end + -1);
+            log::error!(
+                "damage on disk: offsets {} to {last} of {topic:?}, partition {index}, cannot be read",
+                offsets.start
+            );
+        }
+    }
+
+    pub(crate) async fn drive(self, outcomes: Receiver<Outcome>) {
+        let driver = &self.0.driver;
+        // Setting a timer costs a system call, so it is moved only to make it earlier.
+        let (mut timer, mut timer_at) = (Timer::never(), None);
+        while !driver.is_closed() {
+            let now = Instant::now();
+            let next = self.dispatch(now);
+            if timer_at.is_none_or(|at| at <= now || next < at) {
+                timer.set_at(next);
+                timer_at = Some(next);
+            }
+            let woken = driver.wake.listen();
+            let idle = woken.or(async { _ = (&mut timer).await });
+            let outcome = async { outcomes.recv().await.ok() }.or(async { Some(idle.await).and(None) }).await;
+            outcome.into_iter().for_each(|outcome| self.take(outcome));
+        }
+    }
+
+    /// Hands out the work that is due, and says when to look again.
+    fn dispatch(&self, now: Instant) -> Instant {
+        let driver = &self.0.driver;
+        self.store_mut().set_uptime(now - driver.started);
+        if now >= driver.last_sweep.get() + SWEEP_INTERVAL {
+            self.sweep(now);
+        }
+        let mut store = self.store_mut();
+        if now >= driver.last_commit.get() + QUIET {
+            store.seal();
+        }
+        let later = driver.deadline.get().filter(|&deadline| deadline > now && store.unsent_bytes() > 0);
+        if later.is_none() {
+            if let Some(commit) = store.take_commit() {
+                driver.commits.try_send(commit).ok();
+                driver.last_commit.set(now);
+            }
+            driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
+        }
+        if let Some(task) = store.take_task() {
+            driver.jobs.try_send(ArchiveJob::Task(task)).ok();
+        }
+        later.into_iter().fold(driver.last_sweep.get() + SWEEP_INTERVAL, Instant::min)
+    }
+
+    fn take(&self, outcome: Outcome) {
+        let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
+        match outcome {
+            Outcome::Commit(written) => {
+                for log in store.commit_done(written) {
+                    partitions.get(&log).inspect(|partition| partition.advance(store.span(log)));
+                }
+            }
+            Outcome::Task(done) => store.task_done(done),
+        }
+        if store.failure().is_some() {
+            partitions.values().for_each(Partition::notify);
+            self.0.failed.notify(usize::MAX);
+        }
+        self.0.storage_progress.notify(usize::MAX);
+    }
+
+    fn sweep(&self, now: Instant) {
+        self.0.driver.last_sweep.set(now);
+        // If the filesystem cannot say, a write that does not fit will.
+        let available_bytes = self.0.disk.available_bytes().unwrap_or(u64::MAX);
+        let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
+        let dropped = store
+            .sweep(available_bytes, |log| partitions.get(&log).map_or(Retention::KEEP, Partition::retention));
+        for (log, records) in dropped {
+            let (partition, total) = (&partitions[&log], store.dropped_records(log));
+            let (topic, index) = (partition.topic_name(), partition.index());
+            throttled!(
+                Warn,
+                "the disk is full: dropped {records} records of {topic:?}, partition {index}, and {total} in all"
+            );
+        }
+        if store.has_changes() {
+            partitions.iter().for_each(|(&log, partition)| partition.advance(store.span(log)));
+        }
+        self.0.storage_progress.notify(usize::MAX);
+    }
+}

@@ -1,0 +1,192 @@
+//! Handles to topics and partitions.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
+
+use dormouse_base::{LeaderEpoch, LogId, NodeId, Offset};
+use dormouse_cluster::{Leadership, TopicSettings};
+use dormouse_storage::{Retention, Span};
+use event_listener::{Event, EventListener};
+use uuid::Uuid;
+
+use crate::Error;
+
+/// A topic. A new one of the same name is another topic.
+#[derive(Clone, Debug)]
+pub struct Topic(pub(crate) Rc<TopicState>);
+
+#[derive(Debug)]
+pub(crate) struct TopicState {
+    pub(crate) name: Rc<str>,
+    pub(crate) id: Uuid,
+    pub(crate) is_internal: bool,
+    pub(crate) settings: TopicSettings,
+    pub(crate) partitions: Vec<Partition>,
+}
+
+impl Topic {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Tells it from other topics that have had its name.
+    pub fn id(&self) -> Uuid {
+        self.0.id
+    }
+
+    /// Its settings.
+    pub fn settings(&self) -> &TopicSettings {
+        &self.0.settings
+    }
+
+    /// Its partitions, in order.
+    pub fn partitions(&self) -> &[Partition] {
+        &self.0.partitions
+    }
+
+    /// The partition that a client names.
+    pub fn partition(&self, index: i32) -> Option<&Partition> {
+        self.0.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+/// A partition, as this node sees it.
+#[derive(Clone, Debug)]
+pub struct Partition(Rc<PartitionState>);
+
+#[derive(Debug)]
+struct PartitionState {
+    topic: Rc<str>,
+    index: i32,
+    node: NodeId,
+    /// What its settings allow to be deleted, were nothing owed upstream.
+    retention: Retention,
+    is_internal: bool,
+    leadership: RefCell<Leadership>,
+    start: Cell<Offset>,
+    high_watermark: Cell<Offset>,
+    /// None when there is no uplink.
+    mirrored: Cell<Option<Offset>>,
+    is_deleted: Cell<bool>,
+    changed: Event,
+}
+
+impl Partition {
+    /// A partition of a user's topic with its `settings`, or an internal one.
+    pub(crate) fn new(
+        topic: Rc<str>,
+        index: i32,
+        node: NodeId,
+        leadership: Leadership,
+        settings: Option<&TopicSettings>,
+        is_mirrored: bool,
+    ) -> Self {
+        let retention = settings.map_or(Retention::KEEP, |settings| Retention {
+            max_age: settings.max_age(),
+            max_bytes: settings.max_bytes(),
+            pinned_from: Offset(i64::MAX),
+            expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
+        });
+        Self(Rc::new(PartitionState {
+            topic,
+            index,
+            node,
+            retention,
+            is_internal: settings.is_none(),
+            leadership: RefCell::new(leadership),
+            start: Cell::default(),
+            high_watermark: Cell::default(),
+            mirrored: Cell::new((is_mirrored && settings.is_some()).then_some(Offset(0))),
+            is_deleted: Cell::default(),
+            changed: Event::new(),
+        }))
+    }
+
+    /// The name of its topic.
+    pub fn topic_name(&self) -> &str {
+        &self.0.topic
+    }
+
+    /// Its number within the topic.
+    pub fn index(&self) -> i32 {
+        self.0.index
+    }
+
+    /// Who holds it.
+    pub fn leadership(&self) -> Ref<'_, Leadership> {
+        self.0.leadership.borrow()
+    }
+
+    /// The first offset that has not been deleted.
+    pub fn start(&self) -> Offset {
+        self.0.start.get()
+    }
+
+    /// Records before this are flushed on every in-sync replica. Only they are acknowledged or read.
+    pub fn high_watermark(&self) -> Offset {
+        self.0.high_watermark.get()
+    }
+
+    /// Completes when the high watermark or the leader changes, or the partition is deleted.
+    pub fn changed(&self) -> EventListener {
+        self.0.changed.listen()
+    }
+
+    /// Says that the records before `offset` are at the centre, and so may be deleted. This is not stored.
+    pub fn set_mirrored(&self, offset: Offset) {
+        self.0.mirrored.set(Some(offset));
+    }
+
+    /// How many of the records before `end` have yet to reach the centre.
+    pub fn owed_before(&self, end: Offset) -> i64 {
+        self.0.mirrored.get().map_or(0, |mirrored| (end - mirrored.max(self.start())).max(0))
+    }
+
+    /// The epoch in which this node leads it.
+    pub fn leader_epoch(&self) -> Result<LeaderEpoch, Error> {
+        match &*self.leadership() {
+            _ if self.0.is_deleted.get() => Err(Error::Deleted),
+            Leadership { leader, epoch, .. } if *leader == Some(self.0.node) => Ok(*epoch),
+            _ => Err(Error::NotLeader),
+        }
+    }
+
+    pub(crate) fn log(&self) -> LogId {
+        self.leadership().log
+    }
+
+    pub(crate) fn is_internal(&self) -> bool {
+        self.0.is_internal
+    }
+
+    pub(crate) fn retention(&self) -> Retention {
+        let own = self.0.retention;
+        let Some(mirrored) = self.0.mirrored.get() else { return own };
+        Retention { pinned_from: mirrored, expendable_before: own.expendable_before.max(mirrored), ..own }
+    }
+
+    /// Takes in how far the local log reaches.
+    pub(crate) fn advance(&self, span: Span) {
+        self.0.start.set(span.start);
+        // This node's flush speaks for the partition only while it is the leader and the whole in-sync set.
+        let is_whole_quorum = self.leader_epoch().is_ok() && self.leadership().in_sync == [self.0.node];
+        if is_whole_quorum && self.0.high_watermark.replace(span.flushed) != span.flushed {
+            self.notify();
+        }
+    }
+
+    pub(crate) fn set_leadership(&self, leadership: &Leadership) {
+        self.0.leadership.borrow_mut().clone_from(leadership);
+        self.notify();
+    }
+
+    pub(crate) fn mark_deleted(&self) {
+        self.0.is_deleted.set(true);
+        self.notify();
+    }
+
+    pub(crate) fn notify(&self) {
+        self.0.changed.notify(usize::MAX);
+    }
+}

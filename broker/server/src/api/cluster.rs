@@ -1,0 +1,138 @@
+//! Where things are: Metadata and FindCoordinator.
+
+use std::collections::BTreeSet;
+
+use dormouse_base::NodeId;
+use dormouse_node::{Error, Node, Partition, Topic};
+use kafka_protocol::ResponseError as Code;
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, FindCoordinatorRequest, FindCoordinatorResponse, MetadataRequest, MetadataResponse, TopicName,
+};
+use kafka_protocol::protocol::StrBytes;
+
+use super::Call;
+use crate::codes::Denial;
+use crate::connection::Connection;
+use crate::fault::Fault;
+
+const GROUP: i8 = 0;
+/// Bit sets of Kafka's ACL operations. With no access rules, all that apply to the resource are allowed.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+
+pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
+    let (request, version, node) =
+        (call.decode::<MetadataRequest>()?, call.head.version, &call.connection.node);
+    let mut topics = Vec::new();
+    match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
+        None => topics.extend(node.topics().into_iter().map(Ok)),
+        Some(requested) => {
+            let mut seen = BTreeSet::new();
+            for wanted in
+                requested.into_iter().filter(|wanted| seen.insert((wanted.name.clone(), wanted.topic_id)))
+            {
+                let found = find(node, &wanted, request.allow_auto_topic_creation).await;
+                topics.push(found.map_err(|code| (wanted, code)));
+            }
+        }
+    }
+    let encoded_bytes = |topic: &Topic| topic.name().len() + 40 * (topic.partitions().len() + 1);
+    let known_bytes: usize = topics.iter().flatten().map(encoded_bytes).sum();
+    let reserved = call.reserve(known_bytes + call.grant.bytes() / 4 + 512).await;
+
+    let operations = |is_asked, operations| if is_asked { operations } else { i32::MIN };
+    let describe = |topic: Result<Topic, (MetadataRequestTopic, i16)>| match topic {
+        Ok(topic) => MetadataResponseTopic::default()
+            .with_name(Some(TopicName(topic.name().to_owned().into())))
+            .with_topic_id(topic.id())
+            .with_partitions(topic.partitions().iter().map(describe_partition).collect())
+            .with_topic_authorized_operations(operations(
+                request.include_topic_authorized_operations,
+                TOPIC_OPERATIONS,
+            )),
+        Err((wanted, code)) => MetadataResponseTopic::default()
+            .with_name(wanted.name.or_else(|| (version < 12).then(TopicName::default)))
+            .with_topic_id(wanted.topic_id)
+            .with_error_code(code),
+    };
+    let (id, host, port) = this_broker(call.connection)?;
+    let response = MetadataResponse::default()
+        .with_brokers(vec![
+            MetadataResponseBroker::default().with_node_id(id).with_host(host).with_port(port),
+        ])
+        .with_cluster_id(Some(node.cluster_id().to_string().into()))
+        .with_controller_id(id)
+        .with_topics(topics.into_iter().map(describe).collect())
+        .with_cluster_authorized_operations(operations(
+            request.include_cluster_authorized_operations,
+            CLUSTER_OPERATIONS,
+        ));
+    call.respond(response, Some(reserved)).await
+}
+
+async fn find(node: &Node, wanted: &MetadataRequestTopic, may_create: bool) -> Result<Topic, i16> {
+    let Some(name) = wanted.name.as_ref().filter(|_| wanted.topic_id.is_nil()) else {
+        return node
+            .topics()
+            .into_iter()
+            .find(|topic| topic.id() == wanted.topic_id)
+            .ok_or(Code::UnknownTopicId.code());
+    };
+    let found =
+        if may_create { node.topic_or_create(name).await } else { node.topic(name).ok_or(Error::Deleted) };
+    found.map_err(|error| Denial::from(error).code)
+}
+
+fn describe_partition(partition: &Partition) -> MetadataResponsePartition {
+    let leadership = partition.leadership();
+    let brokers = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
+    MetadataResponsePartition::default()
+        .with_error_code(leadership.leader.map_or(Code::LeaderNotAvailable.code(), |_| 0))
+        .with_partition_index(partition.index())
+        .with_leader_id(BrokerId(leadership.leader.map_or(-1, |node| node.0)))
+        .with_leader_epoch(leadership.epoch.0)
+        .with_replica_nodes(brokers(&leadership.replicas))
+        .with_isr_nodes(brokers(&leadership.in_sync))
+}
+
+/// A group's client is sent here, where it finds that the group APIs are absent and says so at once.
+pub(super) async fn find_coordinator(mut call: Call<'_>) -> Result<(), Fault> {
+    let request: FindCoordinatorRequest = call.decode()?;
+    let (id, host, port) = this_broker(call.connection)?;
+    let found = match request.key_type {
+        GROUP => {
+            Coordinator::default().with_node_id(id).with_host(host).with_port(port).with_error_message(None)
+        }
+        _ => Coordinator::default()
+            .with_node_id(BrokerId(-1))
+            .with_port(-1)
+            .with_error_code(Code::InvalidRequest.code())
+            .with_error_message(Some("transactions and share groups are not supported".into())),
+    };
+    let response = if call.head.version >= 4 {
+        let coordinators = request.coordinator_keys.into_iter().map(|key| found.clone().with_key(key));
+        FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
+    } else {
+        let Coordinator { node_id, host, port, error_code, error_message, .. } = found;
+        let response =
+            FindCoordinatorResponse::default().with_node_id(node_id).with_host(host).with_port(port);
+        response.with_error_code(error_code).with_error_message(error_message)
+    };
+    call.respond(response, None).await
+}
+
+fn this_broker(connection: &Connection) -> Result<(BrokerId, StrBytes, i32), Fault> {
+    let (host, port) = match connection.advertised.as_deref() {
+        Some(advertised) => (advertised.host.clone(), advertised.port),
+        None => connection
+            .socket
+            .local_addr()
+            .map(|dialled| (dialled.ip().to_canonical().to_string(), dialled.port()))?,
+    };
+    Ok((BrokerId(connection.node.id().0), host.into(), port.into()))
+}

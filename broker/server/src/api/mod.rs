@@ -1,0 +1,140 @@
+//! The requests that are served, one module for each family.
+
+mod cluster;
+mod fetch;
+mod offsets;
+pub(crate) mod produce;
+mod producers;
+mod topics;
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use dormouse_base::Grant;
+use kafka_protocol::ResponseError as Code;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
+
+use crate::connection::Connection;
+use crate::fault::Fault;
+use crate::wire::{self, Input, Output};
+
+/// Produce is advertised from version 0 but served from 3, as Kafka does: otherwise librdkafka stops compressing.
+const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
+    (ApiKey::Produce, 0..=9),
+    (ApiKey::Fetch, 4..=12),
+    (ApiKey::ListOffsets, 1..=6),
+    (ApiKey::Metadata, 0..=12),
+    (ApiKey::FindCoordinator, 0..=4),
+    (ApiKey::ApiVersions, 0..=4),
+    (ApiKey::CreateTopics, 2..=7),
+    (ApiKey::DeleteTopics, 1..=6),
+    (ApiKey::DeleteRecords, 0..=2),
+    (ApiKey::InitProducerId, 0..=4),
+    (ApiKey::OffsetForLeaderEpoch, 2..=4),
+    (ApiKey::DescribeProducers, 0..=0),
+];
+const FIRST_PRODUCE_VERSION: i16 = 3;
+
+/// A request's header.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head {
+    pub(crate) key: ApiKey,
+    pub(crate) version: i16,
+    pub(crate) correlation_id: i32,
+    is_supported: bool,
+}
+
+impl Head {
+    pub(crate) async fn read(input: &mut Input<'_>) -> Result<Self, Fault> {
+        input.want(10).await?;
+        let (key, version, correlation_id) = (input.i16()?, input.i16()?, input.i32()?);
+        let unsupported = Fault::Unsupported { key, version };
+        let Some((key, versions)) = VERSIONS.iter().find(|&&(known, _)| known as i16 == key) else {
+            return Err(unsupported);
+        };
+        let is_supported =
+            versions.contains(&version) && (*key != ApiKey::Produce || version >= FIRST_PRODUCE_VERSION);
+        if is_supported {
+            let client_id_bytes = input.string_length()?;
+            input.skip(client_id_bytes).await?;
+            input.is_flexible = key.request_header_version(version) > 1;
+            input.skip_tagged_fields().await?;
+        } else if *key != ApiKey::ApiVersions {
+            return Err(unsupported);
+        }
+        Ok(Self { key: *key, version, correlation_id, is_supported })
+    }
+}
+
+/// A request that has been read whole.
+pub(crate) struct Call<'a> {
+    connection: &'a Connection,
+    head: Head,
+    body: Bytes,
+    /// Pays for the decoded request, and for a response of the same order of size.
+    grant: Grant,
+}
+
+impl Call<'_> {
+    fn decode<M: Decodable>(&mut self) -> Result<M, Fault> {
+        wire::decode(std::mem::take(&mut self.body), self.head.version)
+    }
+
+    /// Waits for room for a response that is sized by what the gateway holds, not by the request.
+    async fn reserve(&mut self, bytes: usize) -> Grant {
+        self.connection.node.memory().for_payload(bytes).await
+    }
+
+    async fn respond<M: Encodable + HeaderVersion>(
+        mut self,
+        response: M,
+        reserved: Option<Grant>,
+    ) -> Result<(), Fault> {
+        let output = Output::of(self.head.correlation_id, &response, self.head.version)?;
+        drop(response);
+        self.grant = reserved.unwrap_or(self.grant);
+        output.send(&self.connection.socket, &mut self.grant).await
+    }
+}
+
+/// Reads and answers any request but Produce.
+pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Input<'_>) -> Result<(), Fault> {
+    let size = input.left_bytes();
+    let allowance_bytes = wire::decoding_bytes(size)?;
+    // A peer that only announces a request gets no memory for it.
+    input.want(size).await?;
+    let grant = connection.node.memory().for_request(allowance_bytes).await;
+    let call = Call { connection, head, body: input.bytes(size, &grant).await?.into(), grant };
+    match head.key {
+        ApiKey::Fetch => fetch::fetch(call).await,
+        ApiKey::ListOffsets => Box::pin(offsets::list_offsets(call)).await,
+        ApiKey::OffsetForLeaderEpoch => Box::pin(offsets::offset_for_leader_epoch(call)).await,
+        ApiKey::DeleteRecords => Box::pin(offsets::delete_records(call)).await,
+        ApiKey::Metadata => Box::pin(cluster::metadata(call)).await,
+        ApiKey::FindCoordinator => Box::pin(cluster::find_coordinator(call)).await,
+        ApiKey::CreateTopics => Box::pin(topics::create_topics(call)).await,
+        ApiKey::DeleteTopics => Box::pin(topics::delete_topics(call)).await,
+        ApiKey::InitProducerId => Box::pin(producers::init_producer_id(call)).await,
+        ApiKey::DescribeProducers => Box::pin(producers::describe_producers(call)).await,
+        ApiKey::ApiVersions => Box::pin(api_versions(call)).await,
+        key => Err(Fault::Unsupported { key: key as i16, version: head.version }),
+    }
+}
+
+async fn api_versions(mut call: Call<'_>) -> Result<(), Fault> {
+    let describe = |(key, versions): &(ApiKey, RangeInclusive<i16>)| {
+        ApiVersion::default()
+            .with_api_key(*key as i16)
+            .with_min_version(*versions.start())
+            .with_max_version(*versions.end())
+    };
+    let mut response = ApiVersionsResponse::default().with_api_keys(VERSIONS.iter().map(describe).collect());
+    if !call.head.is_supported {
+        // A newer client reads this in version 0, and asks again in one that it lists.
+        response.api_keys.retain(|api| api.api_key == ApiKey::ApiVersions as i16);
+        (response.error_code, call.head.version) = (Code::UnsupportedVersion.code(), 0);
+    }
+    call.respond(response, None).await
+}

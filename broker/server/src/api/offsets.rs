@@ -1,0 +1,135 @@
+//! Where partitions start and end: ListOffsets, OffsetForLeaderEpoch and DeleteRecords.
+
+use dormouse_base::{LeaderEpoch, Offset};
+use dormouse_net::FORCE_TAG;
+use dormouse_node::Partition;
+use dormouse_records::MAX_BATCH_BYTES;
+use kafka_protocol::ResponseError as Code;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+
+use super::Call;
+use crate::codes::{Denial, led_partition};
+use crate::fault::Fault;
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+/// In place of a replica's id: asks for the end of the log, not the high watermark.
+const DEBUGGING_REPLICA: i32 = -2;
+
+pub(super) async fn list_offsets(mut call: Call<'_>) -> Result<(), Fault> {
+    let request: ListOffsetsRequest = call.decode()?;
+    let mut response = ListOffsetsResponse::default();
+    for requested in request.topics {
+        let topic = call.connection.node.topic(&requested.name);
+        let mut partitions = Vec::new();
+        for wanted in requested.partitions {
+            let mut answer =
+                ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
+            let found = async {
+                let partition =
+                    led_partition(topic.as_ref(), wanted.partition_index, wanted.current_leader_epoch)?;
+                find(&mut call, &partition, wanted.timestamp, request.replica_id.0 == DEBUGGING_REPLICA).await
+            };
+            match found.await {
+                Ok(Some((offset, timestamp_ms, epoch))) => {
+                    (answer.offset, answer.timestamp) = (offset.0, timestamp_ms);
+                    answer.leader_epoch = if call.head.version >= 4 { epoch.0 } else { -1 };
+                }
+                Ok(None) => {}
+                Err(denial) => answer.error_code = denial.code,
+            }
+            partitions.push(answer);
+        }
+        response
+            .topics
+            .push(ListOffsetsTopicResponse::default().with_name(requested.name).with_partitions(partitions));
+    }
+    call.respond(response, None).await
+}
+
+async fn find(
+    call: &mut Call<'_>,
+    partition: &Partition,
+    timestamp_ms: i64,
+    wants_log_end: bool,
+) -> Result<Option<(Offset, i64, LeaderEpoch)>, Denial> {
+    let node = &call.connection.node;
+    let offset = match timestamp_ms {
+        LATEST if wants_log_end => node.log_end(partition),
+        LATEST => partition.high_watermark(),
+        EARLIEST => partition.start(),
+        ..0 => {
+            return Err(Denial::new(Code::UnsupportedVersion, "this kind of offset needs a later version"));
+        }
+        _ => {
+            let _batch = call.reserve(MAX_BATCH_BYTES).await;
+            smol::future::yield_now().await;
+            return Ok(node.find_by_time(partition, timestamp_ms).await?);
+        }
+    };
+    Ok(Some((offset, -1, node.epoch_at(partition, offset))))
+}
+
+pub(super) async fn offset_for_leader_epoch(mut call: Call<'_>) -> Result<(), Fault> {
+    let (request, node) = (call.decode::<OffsetForLeaderEpochRequest>()?, &call.connection.node);
+    let mut response = OffsetForLeaderEpochResponse::default();
+    for requested in request.topics {
+        let topic = node.topic(&requested.topic);
+        let partitions = requested.partitions.iter().map(|wanted| {
+            let answer = EpochEndOffset::default().with_partition(wanted.partition);
+            match led_partition(topic.as_ref(), wanted.partition, wanted.current_leader_epoch) {
+                Ok(partition) if (0..=partition.leadership().epoch.0).contains(&wanted.leader_epoch) => {
+                    let (epoch, end) = node.end_of_epoch(&partition, LeaderEpoch(wanted.leader_epoch));
+                    answer.with_leader_epoch(epoch.0).with_end_offset(end.0)
+                }
+                Ok(_) => answer,
+                Err(denial) => answer.with_error_code(denial.code),
+            }
+        });
+        response.topics.push(
+            OffsetForLeaderTopicResult::default()
+                .with_partitions(partitions.collect())
+                .with_topic(requested.topic),
+        );
+    }
+    call.respond(response, None).await
+}
+
+pub(super) async fn delete_records(mut call: Call<'_>) -> Result<(), Fault> {
+    let (request, node) = (call.decode::<DeleteRecordsRequest>()?, &call.connection.node);
+    let force = request.unknown_tagged_fields.contains_key(&FORCE_TAG);
+    let mut response = DeleteRecordsResponse::default();
+    for requested in request.topics {
+        let topic = node.topic(&requested.name);
+        let mut partitions = Vec::new();
+        for wanted in requested.partitions {
+            let deleted = async {
+                let partition = led_partition(topic.as_ref(), wanted.partition_index, -1)?;
+                let start =
+                    if wanted.offset == LATEST { partition.high_watermark() } else { Offset(wanted.offset) };
+                node.delete_records(&partition, start, force).await?;
+                Ok(partition.start().0)
+            };
+            let (start, code) =
+                deleted.await.map_or_else(|denial: Denial| (-1, denial.code), |start| (start, 0));
+            let answer = DeleteRecordsPartitionResult::default().with_partition_index(wanted.partition_index);
+            partitions.push(answer.with_low_watermark(start).with_error_code(code));
+        }
+        response
+            .topics
+            .push(DeleteRecordsTopicResult::default().with_name(requested.name).with_partitions(partitions));
+    }
+    call.respond(response, None).await
+}

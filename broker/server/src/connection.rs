@@ -1,0 +1,114 @@
+//! One client: its requests are taken in order, and answered in order.
+//!
+//! Produce requests are read ahead while earlier ones wait for their flush. Any other waits until those are answered.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::rc::Rc;
+use std::time::Instant;
+
+use dormouse_base::throttled;
+use dormouse_net::Socket;
+use dormouse_net::client::Address;
+use dormouse_node::{Node, Pace};
+use event_listener::Event;
+use kafka_protocol::messages::ApiKey;
+use smol::future::{FutureExt, yield_now};
+
+use crate::api::produce::{self, Produced};
+use crate::api::{self, Head};
+use crate::fault::Fault;
+use crate::wire::Input;
+
+const MAX_UNANSWERED: usize = 64;
+/// A client that always has another request ready lets others run after this many.
+const REQUESTS_PER_TURN: u32 = 16;
+
+pub(crate) struct Connection {
+    pub(crate) node: Node,
+    pub(crate) socket: Socket,
+    pub(crate) advertised: Option<Rc<Address>>,
+    pub(crate) pace: Pace,
+    /// Which of a fetch's partitions is served first, so that none starves when responses are full.
+    pub(crate) fetch_turn: Cell<usize>,
+    waiting: RefCell<VecDeque<Produced>>,
+    /// Those waiting, and the one being answered.
+    unanswered: Cell<usize>,
+    queued: Event,
+    answered: Event,
+}
+
+pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Address>>) {
+    let connection = Connection {
+        node,
+        socket,
+        advertised,
+        pace: Pace::new(Instant::now()),
+        fetch_turn: Cell::new(0),
+        waiting: RefCell::default(),
+        unanswered: Cell::new(0),
+        queued: Event::new(),
+        answered: Event::new(),
+    };
+    match connection.read_requests().or(connection.answer_produced()).await {
+        Ok(()) => {}
+        Err(Fault::Io(error))
+            if matches!(
+                error.kind(),
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::TimedOut
+            ) => {}
+        Err(fault) => {
+            throttled!(Warn, "closed the connection from {}: {fault}", connection.socket.peer_addr())
+        }
+    }
+}
+
+impl Connection {
+    async fn read_requests(&self) -> Result<(), Fault> {
+        let mut input = Input::new(&self.socket);
+        let mut count = 0_u32;
+        while input.next_request().await? {
+            let head = Head::read(&mut input).await?;
+            if head.key == ApiKey::Produce {
+                self.wait_for_answers(MAX_UNANSWERED - 1).await;
+                if let Some(produced) = produce::read(self, head, &mut input).await? {
+                    self.waiting.borrow_mut().push_back(produced);
+                    self.unanswered.set(self.unanswered.get() + 1);
+                    self.queued.notify(1);
+                }
+            } else {
+                self.wait_for_answers(0).await;
+                // Boxed, so that an idle connection does not have room for every handler.
+                Box::pin(api::answer(self, head, &mut input)).await?;
+            }
+            count = count.wrapping_add(1);
+            if count.is_multiple_of(REQUESTS_PER_TURN) {
+                yield_now().await;
+            }
+        }
+        self.wait_for_answers(0).await;
+        Ok(())
+    }
+
+    async fn answer_produced(&self) -> Result<(), Fault> {
+        loop {
+            let Some(produced) = self.waiting.borrow_mut().pop_front() else {
+                self.waiting.borrow_mut().shrink_to(4);
+                self.queued.listen().await;
+                continue;
+            };
+            produced.answer(&self.socket).await?;
+            self.pace.answered(Instant::now());
+            self.unanswered.set(self.unanswered.get() - 1);
+            self.answered.notify(1);
+        }
+    }
+
+    async fn wait_for_answers(&self, unanswered: usize) {
+        while self.unanswered.get() > unanswered {
+            self.node.commit_by(Instant::now());
+            self.answered.listen().await;
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Why a connection is closed.
+
+use std::io;
+
+/// What a client did that Kafka's protocol has no answer to.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(
+        "it announced a request of {size} bytes, and the limit is {limit}; is it a Kafka client, without TLS?"
+    )]
+    Size { size: i64, limit: usize },
+    #[error("it used version {version} of API {key}, which is not supported")]
+    Unsupported { key: i16, version: i16 },
+    #[error("its request is malformed: {0}")]
+    Malformed(&'static str),
+    #[error("its request is malformed or has too many fields: {0:.200?}")]
+    Undecodable(String),
+    #[error("it stalled in the middle of a request or a response")]
+    Stalled,
+    #[error("records that it sent with acks=0 were refused")]
+    Unacknowledged,
+    #[error("the response cannot be encoded: {0}")]
+    Unencodable(String),
+}

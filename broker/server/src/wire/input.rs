@@ -1,0 +1,189 @@
+//! Reads requests from a socket, a field at a time.
+
+use std::cell::Cell;
+use std::io;
+
+use dormouse_base::Grant;
+use dormouse_net::Socket;
+use dormouse_records::varint;
+use smol::future::FutureExt;
+
+use super::stall;
+use crate::fault::Fault;
+
+/// Enough for a request with one reading, so that it takes one system call.
+const BUFFER_BYTES: usize = 512;
+/// Kafka's own default.
+const MAX_REQUEST_BYTES: usize = 100 << 20;
+const CUT_SHORT: Fault = Fault::Malformed("it ends in the middle of a field");
+
+/// The requests of one connection. [`want`](Self::want) brings bytes in, and the plain methods take them.
+pub(crate) struct Input<'a> {
+    socket: &'a Socket,
+    buffer: [u8; BUFFER_BYTES],
+    start: usize,
+    end: usize,
+    /// What is left of this request, buffered or not.
+    left_bytes: usize,
+    /// Whether it uses compact lengths and tagged fields.
+    pub(crate) is_flexible: bool,
+    /// What the request holds, which it loses if it stalls while others wait.
+    pub(crate) grant: Option<Grant>,
+}
+
+impl<'a> Input<'a> {
+    pub(crate) fn new(socket: &'a Socket) -> Self {
+        Self {
+            socket,
+            buffer: [0; BUFFER_BYTES],
+            start: 0,
+            end: 0,
+            left_bytes: 0,
+            is_flexible: false,
+            grant: None,
+        }
+    }
+
+    /// Waits for the next request, however long that takes. False if the peer has finished.
+    pub(crate) async fn next_request(&mut self) -> Result<bool, Fault> {
+        if self.start == self.end {
+            (self.start, self.end) = (0, self.socket.read(&mut self.buffer).await?);
+            if self.end == 0 {
+                return Ok(false);
+            }
+        }
+        (self.left_bytes, self.is_flexible) = (4, false);
+        self.want(4).await?;
+        let size = self.i32()?;
+        let too_large = || Fault::Size { size: size.into(), limit: MAX_REQUEST_BYTES };
+        self.left_bytes =
+            usize::try_from(size).ok().filter(|&size| size <= MAX_REQUEST_BYTES).ok_or_else(too_large)?;
+        Ok(true)
+    }
+
+    pub(crate) fn left_bytes(&self) -> usize {
+        self.left_bytes
+    }
+
+    /// Buffers the next `bytes` of the request, or as many as it has or the buffer holds.
+    pub(crate) async fn want(&mut self, bytes: usize) -> Result<(), Fault> {
+        let bytes = bytes.min(self.left_bytes).min(BUFFER_BYTES);
+        if self.end - self.start >= bytes {
+            return Ok(());
+        }
+        self.buffer.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        let wanted = bytes - self.end;
+        self.end +=
+            Box::pin(read_at_least(self.socket, &mut self.buffer[self.end..], wanted, self.grant.as_ref()))
+                .await?;
+        Ok(())
+    }
+
+    pub(crate) fn take(&mut self, bytes: usize) -> Result<&[u8], Fault> {
+        if bytes > self.buffered().len() {
+            return Err(CUT_SHORT);
+        }
+        (self.start, self.left_bytes) = (self.start + bytes, self.left_bytes - bytes);
+        Ok(&self.buffer[self.start - bytes..self.start])
+    }
+
+    pub(crate) fn i16(&mut self) -> Result<i16, Fault> {
+        Ok(i16::from_be_bytes(*self.take(2)?.first_chunk().ok_or(CUT_SHORT)?))
+    }
+
+    pub(crate) fn i32(&mut self) -> Result<i32, Fault> {
+        Ok(i32::from_be_bytes(*self.take(4)?.first_chunk().ok_or(CUT_SHORT)?))
+    }
+
+    /// The length of a string. Null is empty.
+    pub(crate) fn string_length(&mut self) -> Result<usize, Fault> {
+        let length = if self.is_flexible { self.varint()? - 1 } else { self.i16()?.into() };
+        self.check_length(length)
+    }
+
+    /// The length of an array or of bytes. Null is empty.
+    pub(crate) fn length(&mut self) -> Result<usize, Fault> {
+        let length = if self.is_flexible { self.varint()? - 1 } else { self.i32()?.into() };
+        self.check_length(length)
+    }
+
+    /// The next `bytes`, in a buffer that `grant` pays for.
+    pub(crate) async fn bytes(&mut self, bytes: usize, grant: &Grant) -> Result<Vec<u8>, Fault> {
+        let buffered = self.buffered().len();
+        if bytes <= buffered {
+            return Ok(self.take(bytes)?.to_vec());
+        }
+        let mut whole = vec![0; bytes];
+        whole[..buffered].copy_from_slice(self.take(buffered)?);
+        self.left_bytes = self.left_bytes.checked_sub(bytes - buffered).ok_or(CUT_SHORT)?;
+        Box::pin(read_at_least(self.socket, &mut whole[buffered..], bytes - buffered, Some(grant))).await?;
+        Ok(whole)
+    }
+
+    pub(crate) async fn skip(&mut self, mut bytes: usize) -> Result<(), Fault> {
+        while bytes > 0 {
+            self.want(bytes).await?;
+            let step = self.buffered().len().clamp(1, bytes);
+            bytes -= self.take(step)?.len();
+            if bytes > 0 {
+                smol::future::yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn skip_tagged_fields(&mut self) -> Result<(), Fault> {
+        if self.is_flexible {
+            self.want(5).await?;
+            let count = self.varint()?;
+            if count > 64 {
+                return Err(Fault::Malformed("it has too many tagged fields"));
+            }
+            for _ in 0..count {
+                self.want(10).await?;
+                let (_tag, length) = (self.varint()?, self.varint()?);
+                self.skip(self.check_length(length)?).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn buffered(&self) -> &[u8] {
+        &self.buffer[self.start..self.end.min(self.start + self.left_bytes)]
+    }
+
+    fn varint(&mut self) -> Result<i64, Fault> {
+        let mut rest = self.buffered();
+        let value =
+            varint::take_unsigned(&mut rest).and_then(|value| u32::try_from(value).ok()).ok_or(CUT_SHORT)?;
+        self.take(self.buffered().len() - rest.len())?;
+        Ok(value.into())
+    }
+
+    fn check_length(&self, length: i64) -> Result<usize, Fault> {
+        let length = usize::try_from(if length == -1 { 0 } else { length }).ok();
+        length
+            .filter(|&length| length <= self.left_bytes)
+            .ok_or(Fault::Malformed("a length does not fit in it"))
+    }
+}
+
+async fn read_at_least(
+    socket: &Socket,
+    buffer: &mut [u8],
+    bytes: usize,
+    grant: Option<&Grant>,
+) -> Result<usize, Fault> {
+    let filled = Cell::new(0);
+    let read = async {
+        while filled.get() < bytes {
+            match socket.read(&mut buffer[filled.get()..]).await? {
+                0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                count => filled.set(filled.get() + count),
+            }
+        }
+        Ok(filled.get())
+    };
+    read.or(stall::watch(&filled, grant)).await
+}
