@@ -23,10 +23,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod dead_letters;
 mod device;
 mod flat;
 
 pub use device::serve;
-
-/// The topic for readings that cannot be turned into JSON.
-const DEAD_LETTERS: &str = "dead-letters";

@@ -4,6 +4,7 @@
 //! is stored commits with the data. The gateway keeps nothing else: the ticket carries the rest.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use dormouse_base::ProducerId;
 use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket, crc32};
@@ -11,7 +12,7 @@ use dormouse_node::{Error, Node, Partition, Pending, Topic};
 use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
 
 use super::convert::Destination;
-use crate::DEAD_LETTERS;
+use crate::dead_letters::{self, DEAD_LETTERS};
 
 /// Why a session cannot be carried on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -115,29 +116,34 @@ impl Ledger {
         batch: BatchBuilder,
     ) -> Result<(), Error> {
         // The highest number in either partition vouches for all below it, so none may overtake.
-        if self.unflushed.as_ref().is_some_and(|(last, _)| *last != destination) {
-            self.flush().await?;
+        if let Some((_, pending)) = self.unflushed.as_ref().filter(|(last, _)| *last != destination) {
+            pending.committed().await?;
         }
         let partition = match destination {
             Destination::Topic => self.partition.clone(),
-            Destination::DeadLetters => {
-                Box::pin(node.topic_or_create(DEAD_LETTERS)).await?.partitions()[0].clone()
-            }
+            Destination::DeadLetters => Box::pin(dead_letters::partition(node)).await?,
         };
-        let producer = Producer { id: self.producer, epoch: 0, base_sequence: self.written as i32 };
-        let end = self.written + batch.record_count() as u32;
+        let (first, end) = (self.written, self.written + batch.record_count() as u32);
+        let producer = Producer { id: self.producer, epoch: 0, base_sequence: first as i32 };
         match node.append_ascending(&partition, batch.finish(Codec::None, Some(producer))).await {
             Ok(pending) => (self.written, self.unflushed) = (end, Some((destination, pending))),
-            Err(Error::OutOfOrder) => self.catch_up(node).await?,
+            Err(Error::OutOfOrder) => {
+                self.catch_up(node).await?;
+                // Unless that explains it, trying again would never end.
+                if self.written == first {
+                    return Err(Error::OutOfOrder);
+                }
+            }
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
     /// Waits until all that is known to be written is flushed, and returns how many readings that is.
-    pub(crate) async fn flush(&mut self) -> Result<u32, Error> {
+    pub(crate) async fn flush(&mut self, node: &Node, by: Instant) -> Result<u32, Error> {
         if let Some((_, pending)) = &self.unflushed {
-            pending.committed().await?;
+            node.commit_by(by);
+            pending.committed_in_time().await?;
         }
         self.unflushed = None;
         Ok(self.written)

@@ -1,6 +1,7 @@
 //! The gateway's end of one link to a device: frames and the time go in, and a reply comes out.
 
 use std::fmt::Display;
+use std::time::Instant;
 
 use dormouse_base::{Grant, throttled};
 use dormouse_client::wire::{
@@ -11,7 +12,7 @@ use dormouse_node::{Error, Node};
 
 use super::convert::{Converter, WORKSPACE_BYTES};
 use super::ledger::Ledger;
-use crate::DEAD_LETTERS;
+use crate::dead_letters::DEAD_LETTERS;
 
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
@@ -91,11 +92,15 @@ impl Link {
     }
 
     /// Waits until what was received is flushed, and returns the bytes to send, if any.
-    pub(crate) async fn reply<'a>(&mut self, buffer: &'a mut [u8; MAX_REPLY_BYTES]) -> &'a [u8] {
+    pub(crate) async fn reply<'a>(
+        &mut self,
+        flush_by: Instant,
+        buffer: &'a mut [u8; MAX_REPLY_BYTES],
+    ) -> &'a [u8] {
         let mut owed = std::mem::replace(&mut self.owed, Owed::Nothing);
         if let (Owed::Ack | Owed::Welcome { .. }, Some(session)) = (owed, &mut self.session) {
             let ticket = session.ledger.ticket();
-            owed = match (session.ledger.flush().await, owed) {
+            owed = match (session.ledger.flush(&self.node, flush_by).await, owed) {
                 (Ok(stored), Owed::Welcome { salt }) => {
                     Owed::Ready { reply: Reply::Welcome { ticket, stored }, salt }
                 }

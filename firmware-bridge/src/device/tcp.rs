@@ -1,12 +1,12 @@
 //! Carries a [`Link`] over a TCP connection.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dormouse_base::{Grant, throttled, wall_clock_ms};
 use dormouse_client::wire::{MAX_FRAME_BYTES, MAX_REPLY_BYTES};
 use dormouse_net::{Listener, Socket};
-use dormouse_node::Node;
+use dormouse_node::{Node, Pace};
 use smol::future::FutureExt;
 use smol::{LocalExecutor, Timer};
 
@@ -44,6 +44,7 @@ async fn converse(node: Node, socket: &Socket) -> io::Result<()> {
     let memory = node.memory().sessions.try_take(SMALLEST_BUFFER_BYTES).ok_or_else(no_memory)?;
     let mut inbox = Inbox { bytes: vec![0; SMALLEST_BUFFER_BYTES], filled: 0, memory };
     let mut link = Link::new(node);
+    let pace = Pace::new(Instant::now());
     let mut greeting_deadline = None;
     loop {
         let read = socket.read(&mut inbox.bytes[inbox.filled..]);
@@ -61,11 +62,13 @@ async fn converse(node: Node, socket: &Socket) -> io::Result<()> {
         if count == 0 {
             return Ok(());
         }
+        let flush_by = pace.sent(Instant::now());
         let frames = inbox.whole_frames(count)?;
         let taken_bytes = frames.len();
         link.receive(frames, wall_clock_ms()).await;
         let more_waits = inbox.consume(taken_bytes)?;
-        socket.write_all(link.reply(&mut [0; MAX_REPLY_BYTES]).await).await?;
+        socket.write_all(link.reply(flush_by, &mut [0; MAX_REPLY_BYTES]).await).await?;
+        pace.answered(Instant::now());
         if more_waits {
             smol::future::yield_now().await;
         }

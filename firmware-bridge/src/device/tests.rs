@@ -94,7 +94,7 @@ impl Gateway {
     }
 
     fn reply(&self, link: &mut Link) -> Vec<u8> {
-        self.run(link.reply(&mut [0; MAX_REPLY_BYTES])).to_vec()
+        self.run(link.reply(std::time::Instant::now(), &mut [0; MAX_REPLY_BYTES])).to_vec()
     }
 
     /// Passes frames both ways until the device has no more to say.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use fastrand::Rng;
 
 use super::*;
-use crate::DEAD_LETTERS;
+use crate::dead_letters::DEAD_LETTERS;
 
 const STEPS: usize = 1500;
 /// Steps with no faults and no new readings, in which every queue must empty.

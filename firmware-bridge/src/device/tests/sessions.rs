@@ -5,7 +5,7 @@ use dormouse_client::wire::{
 use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
 
 use super::*;
-use crate::DEAD_LETTERS;
+use crate::dead_letters::DEAD_LETTERS;
 
 /// A device that has had reading 0 acknowledged, and the frame of its reading 1, not yet delivered.
 fn with_one_in_flight(gateway: &Gateway) -> (Session<'static, Reading>, Link, Vec<u8>) {
@@ -78,6 +78,7 @@ fn what_cannot_be_decoded_is_kept_whole_with_the_reason() {
     gateway.converse(&mut gateway.link(), &mut device).unwrap();
 
     assert_eq!((device.unacknowledged(), gateway.counts(TOPIC)), (0, vec![0, 3]));
+    assert_eq!(gateway.node.topic(DEAD_LETTERS).unwrap().settings().max_age(), None);
     let letters: Vec<_> = gateway.stored(DEAD_LETTERS).into_iter().map(|letter| letter.json).collect();
     assert_eq!(
         letters,
@@ -116,6 +117,26 @@ fn a_frame_that_limps_in_on_an_old_link_is_not_stored_again() {
     assert_eq!(carry_on(&gateway, &mut device), 0);
     assert_eq!(reply_to(&gateway, &mut old_link, &frame), Reply::Ack { stored: 3 });
     assert_eq!(gateway.counts(TOPIC), [0, 1, 2]);
+}
+
+#[test]
+fn two_links_that_race_with_overlapping_frames_store_each_reading_once() {
+    let gateway = Gateway::new();
+    let (mut device, mut link) = (Session::<Reading>::new("d", TOPIC, 0), gateway.link());
+    let mut other = gateway.link();
+    for (count, link) in [(0, &mut link), (1, &mut other)] {
+        device.link_lost();
+        device.queue(&whole(count), 0).unwrap();
+        gateway.converse(link, &mut device).unwrap();
+    }
+    // Both will wait for the topic of dead letters to be made, each with its batch in hand.
+    let [mut short, mut long] = [(2, 0), (3, 2000)].map(|(count, now_ms)| {
+        device.queue(&Reading { count, whole: false }, 0).unwrap();
+        device.transmit(now_ms).unwrap().to_vec()
+    });
+    gateway.run(smol::future::zip(link.receive(&mut short, NOW_MS), other.receive(&mut long, NOW_MS)));
+    device.receive(&gateway.reply(&mut other), 0).unwrap();
+    assert_eq!((device.unacknowledged(), gateway.counts(DEAD_LETTERS)), (0, vec![2, 3]));
 }
 
 #[test]
