@@ -9,6 +9,7 @@ use log::{info, warn};
 
 use crate::backoff::Backoff;
 use crate::position::Destination;
+use crate::trouble::Trouble;
 
 /// How long the centre may stay silent. A slow link takes long to drain a large request, so the limit
 /// doubles each time that it is hit.
@@ -45,6 +46,7 @@ struct Wanted {
     upstream: Option<Upstream>,
     retry_at: Instant,
     backoff: Backoff,
+    trouble: Trouble,
     complained: bool,
 }
 
@@ -85,11 +87,15 @@ impl Centre {
 
     /// Has the next refresh find or create a topic.
     pub fn want(&mut self, name: &str, partitions: usize) {
-        let (retry_at, backoff) = (Instant::now(), Backoff::default());
-        self.topics.insert(
-            name.to_owned(),
-            Wanted { partitions, upstream: None, retry_at, backoff, complained: false },
-        );
+        let wanted = Wanted {
+            partitions,
+            upstream: None,
+            retry_at: Instant::now(),
+            backoff: Backoff::default(),
+            trouble: Trouble::default(),
+            complained: false,
+        };
+        self.topics.insert(name.to_owned(), wanted);
     }
 
     pub fn forget(&mut self, name: &str) {
@@ -204,6 +210,7 @@ impl Wanted {
             info!("topic {name:?} is available at the centre");
         }
         self.upstream = Some(upstream);
+        self.trouble = Trouble::default();
         self.backoff = Backoff::default();
     }
 
@@ -223,7 +230,7 @@ impl Wanted {
             }
         }
         self.retry_at = Instant::now() + self.backoff.after_fault(jitter);
-        if self.backoff.is_worth_reporting(&error) && !std::mem::replace(&mut self.complained, true) {
+        if self.trouble.is_serious(&error) && !std::mem::replace(&mut self.complained, true) {
             warn!(
                 "topic {name:?} waits on the gateway, since the centre neither has nor creates it: {error}"
             );

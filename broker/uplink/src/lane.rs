@@ -12,6 +12,7 @@ use crate::centre::Upstream;
 use crate::position::{Intent, Placement, Position};
 use crate::rebatch::{Rebatcher, Unstamped};
 use crate::stream::{Need, Span, Stream};
+use crate::trouble::Trouble;
 
 /// How much of the source is read at a time. A single batch may be larger.
 const READ_BYTES: usize = 256 << 10;
@@ -40,6 +41,7 @@ pub struct Lane {
     pub stream: Stream,
     /// When to try again after the source could not be read.
     unreadable_until: Option<Instant>,
+    trouble: Trouble,
     condition: Condition,
 }
 
@@ -48,7 +50,15 @@ impl Lane {
         let partition = topic.partitions()[index].clone();
         let stream = Stream::restore(position, fastrand::Rng::new());
         partition.set_mirrored(stream.owed_from());
-        Self { topic, partition, key, stream, unreadable_until: None, condition: Condition::Flowing }
+        Self {
+            topic,
+            partition,
+            key,
+            stream,
+            unreadable_until: None,
+            trouble: Trouble::default(),
+            condition: Condition::Flowing,
+        }
     }
 
     pub fn aim(&mut self, upstream: &Upstream) {
@@ -136,9 +146,7 @@ impl Lane {
                     "{self}: held at offset {offset}, and kept until the centre accepts that record: {error}"
                 );
             }
-        } else if self.stream.backoffs().any(|backoff| backoff.is_worth_reporting(error))
-            && self.becomes(Condition::Stalled)
-        {
+        } else if self.is_resting() && self.trouble.is_serious(error) && self.becomes(Condition::Stalled) {
             warn!("{self}: mirroring is stalled: {error}");
         }
     }
@@ -146,12 +154,17 @@ impl Lane {
     /// Lets go of the records that the centre has, and logs the end of trouble once its span is through.
     pub fn report_progress(&mut self) {
         self.partition.set_mirrored(self.stream.owed_from());
-        if self.stream.is_between_spans()
-            && self.unreadable_until.is_none()
-            && self.becomes(Condition::Flowing)
-        {
-            info!("{self}: mirroring has resumed");
+        if self.stream.is_between_spans() && self.unreadable_until.is_none() {
+            self.trouble = Trouble::default();
+            if self.becomes(Condition::Flowing) {
+                info!("{self}: mirroring has resumed");
+            }
         }
+    }
+
+    /// A batch that was rejected and split is tried again at once, and is no trouble.
+    fn is_resting(&self) -> bool {
+        self.stream.needs(Instant::now()).any(|(_, need)| matches!(need, Need::Pause(_)))
     }
 
     fn becomes(&mut self, condition: Condition) -> bool {

@@ -11,6 +11,7 @@ mod position;
 mod rebatch;
 mod route;
 mod stream;
+mod trouble;
 
 use std::convert::Infallible;
 

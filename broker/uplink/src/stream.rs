@@ -235,11 +235,6 @@ impl Stream {
         self.legs.iter().filter(|leg| leg.held).map(|leg| Offset(leg.intent.from)).min()
     }
 
-    /// How each leg has been faring.
-    pub fn backoffs(&self) -> impl Iterator<Item = &Backoff> {
-        self.legs.iter().map(|leg| &leg.backoff)
-    }
-
     /// Whether tickets can be issued without a call of [`Stream::set_producer`].
     pub fn has_producer(&self) -> bool {
         self.producer.is_some()

@@ -98,7 +98,7 @@ pub struct Inquiry {
     stage: Stage,
     stray: Stray,
     recent: bool,
-    /// The resend was rejected, so it does not stand in the stray's way.
+    /// The resend was rejected. Another would be too, and the batch cannot be split while the stray lives.
     must_outwait_stray: bool,
     has_gap: bool,
 }
