@@ -14,7 +14,9 @@ fn each_reading_reaches_kafka_once_and_in_order() {
     let file = env::var_os("DORMOUSE_TEST_READINGS").map(PathBuf::from);
     let readings: Vec<_> =
         Reading::lines(file.as_deref(), 3000).iter().map(|line| Reading::from_json(line)).collect();
-    let kafka = Kafka::start();
+    // The readings are years old, so a topic with Kafka's default retention would lose them at the first sweep.
+    let sweep_often = ["log.initial.task.delay.ms=0", "log.retention.check.interval.ms=1000"];
+    let kafka = Kafka::start_in(&env::temp_dir(), &sweep_often);
     let mut gateway = Gateway::new(DORMOUSE).with("--upstream", kafka.link().address()).started();
 
     let outages = Outages { gateway: &mut gateway, link: kafka.link(), centre: kafka.address() };

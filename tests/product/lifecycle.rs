@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dormouse_harness::{Client, Gateway, Outcome, Port, run};
+use dormouse_harness::{Client, Gateway, Outcome, Port, Reading, once_in_order, run};
 use dormouse_records::Codec;
 use kafka_protocol::ResponseError;
 use tempfile::{NamedTempFile, TempDir};
@@ -103,4 +103,34 @@ fn a_resent_batch_is_stored_once_across_a_kill_and_a_stop() {
     let newcomer = client.new_producer().batch(Codec::None, None, ["new"]);
     assert_eq!(client.produce("once", 0, &newcomer), Ok(3));
     assert_eq!(client.values("once"), ["a", "b", "c", "new"]);
+}
+
+#[test]
+fn a_load_that_outgrows_memory_is_stored_once_and_survives_a_kill() {
+    const PARTITIONS: i32 = 16;
+    const IN_FLIGHT: usize = 5;
+    let mut gateway = running_gateway();
+    let mut client = Client::connect(gateway.address());
+    client.create_topic("busy", PARTITIONS);
+    let mut producers = vec![client.new_producer(); PARTITIONS as usize];
+    let values: Vec<_> = Reading::lines(None, 2000).iter().map(|line| line.repeat(5)).collect();
+    for (number, value) in values.iter().enumerate() {
+        let batches =
+            producers.iter_mut().map(|producer| producer.batch(Codec::None, None, [value.as_str()]));
+        client.send_batches("busy", (0..).zip(batches));
+        if number >= IN_FLIGHT - 1 {
+            client.acknowledgement().unwrap();
+        }
+    }
+    for _ in 1..IN_FLIGHT {
+        client.acknowledgement().unwrap();
+    }
+
+    gateway.restart();
+    let mut client = Client::connect(gateway.address());
+    for partition in 0..PARTITIONS {
+        let stored: Vec<_> =
+            client.read("busy", partition, 0).into_iter().map(|record| record.value).collect();
+        once_in_order(&values, &stored).unwrap();
+    }
 }
