@@ -78,7 +78,9 @@ impl Listener {
                 executor.spawn(task).detach();
             }
         };
-        self.reactor.run().or(accept).await
+        // A task of its own, or each of its turns would also try to accept.
+        let reactor = self.reactor.clone();
+        executor.spawn(async move { reactor.run().await }).or(accept).await
     }
 
     async fn accept(&self) -> io::Result<Socket> {

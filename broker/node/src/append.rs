@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 use dormouse_base::{LeaderEpoch, Offset, ProducerId, throttled};
-use dormouse_records::{Header, ValidBatch};
-use dormouse_storage::{ProducerState, Room};
+use dormouse_records::ValidBatch;
+use dormouse_storage::{ColdProducer, ProducerState, Room};
 
 use crate::sequence::{self, Order};
 use crate::{Error, Node, Partition};
@@ -54,6 +54,7 @@ impl Pending {
 enum Attempt {
     Done(Pending),
     NoRoom(Room),
+    Cold(ColdProducer),
 }
 
 impl Node {
@@ -75,8 +76,15 @@ impl Node {
         partition: &Partition,
         id: ProducerId,
     ) -> Result<Option<(i32, Pending)>, Error> {
+        let latest = loop {
+            let known =
+                self.store().producer(partition.log(), id).map(|state| state.map(ProducerState::latest));
+            match known {
+                Ok(latest) => break latest,
+                Err(cold) => Box::pin(self.load_producer(cold)).await?,
+            }
+        };
         let epoch = partition.leader_epoch()?;
-        let latest = self.store().producer(partition.log(), id).map(ProducerState::latest);
         Ok(latest.map(|batch| {
             (batch.last_sequence(), self.pending(partition, epoch, batch.base_offset..batch.end_offset()))
         }))
@@ -87,7 +95,7 @@ impl Node {
         self.store().may_have_forgotten(id)
     }
 
-    /// The producers of a partition, with their last batches, flushed or not.
+    /// The producers of a partition, with their last batches, flushed or not, but for those that have gone to disk.
     pub fn producers(&self, partition: &Partition) -> Vec<(ProducerId, ProducerState)> {
         self.store().producers(partition.log()).map(|(id, state)| (id, *state)).collect()
     }
@@ -103,6 +111,9 @@ impl Node {
         batch: ValidBatch,
         order: Order,
     ) -> Result<Pending, Error> {
+        if partition.is_compacted() {
+            check_keys(&batch)?;
+        }
         let mut batch = Some(batch);
         // The gateway's own records have a reserve, and do not queue behind users'.
         if (partition.is_internal() || self.0.append_turn.try_lock().is_some())
@@ -124,6 +135,10 @@ impl Node {
         loop {
             match self.try_append(partition, &mut batch, order)? {
                 Attempt::Done(pending) => return Ok(pending),
+                Attempt::Cold(producer) => {
+                    self.load_producer(producer).await?;
+                    continue;
+                }
                 Attempt::NoRoom(Room::Full) if self.sweep_early() => continue,
                 Attempt::NoRoom(Room::Full) => break,
                 Attempt::NoRoom(_) => self.commit_by(Instant::now()),
@@ -151,8 +166,17 @@ impl Node {
         }
         let epoch = partition.leader_epoch()?;
         let view = batch.as_ref().expect("a batch is appended once").batch();
-        let bytes = view.bytes().len();
-        if let Some(original) = self.find_original(partition, &view.header(), order)? {
+        let (bytes, header) = (view.bytes().len(), view.header());
+        let original = match header.producer() {
+            None => None,
+            Some(producer) => match self.store().producer(partition.log(), producer.id) {
+                Ok(Some(state)) => sequence::check(state, &header, order)?,
+                Ok(None) if order == Order::Ascending => None,
+                Ok(None) => self.0.refused_firsts.borrow().check(partition.log(), producer).map(|()| None)?,
+                Err(cold) => return Ok(Attempt::Cold(cold)),
+            },
+        };
+        if let Some(original) = original {
             return Ok(Attempt::Done(self.pending(partition, epoch, original)));
         }
         let room = self.store().room(bytes, partition.is_internal());
@@ -162,21 +186,15 @@ impl Node {
         Ok(Attempt::Done(self.pending(partition, epoch, offsets)))
     }
 
-    fn find_original(
-        &self,
-        partition: &Partition,
-        header: &Header,
-        order: Order,
-    ) -> Result<Option<Range<Offset>>, Error> {
-        let Some(producer) = header.producer() else { return Ok(None) };
-        match self.store().producer(partition.log(), producer.id) {
-            Some(state) => sequence::check(state, header, order),
-            None if order == Order::Ascending => Ok(None),
-            None => self.0.refused_firsts.borrow().check(partition.log(), producer).map(|()| None),
-        }
-    }
-
     fn pending(&self, partition: &Partition, epoch: LeaderEpoch, offsets: Range<Offset>) -> Pending {
         Pending { node: self.clone(), partition: partition.clone(), epoch, offsets }
     }
+}
+
+fn check_keys(batch: &ValidBatch) -> Result<(), dormouse_records::Error> {
+    let mut records = batch.batch().records()?;
+    while let Some(record) = records.next_record()? {
+        record.key.ok_or(dormouse_records::Error::Invalid("each record of a compacted topic needs a key"))?;
+    }
+    Ok(())
 }

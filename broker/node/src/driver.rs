@@ -6,7 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use dormouse_base::throttled;
-use dormouse_storage::{Archive, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Task, Written};
+use dormouse_storage::{
+    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Written,
+};
 use event_listener::Event;
 use smol::Timer;
 use smol::channel::{self, Receiver, Sender};
@@ -22,10 +24,8 @@ const QUIET: Duration = Duration::from_secs(10);
 /// A commit of this size wastes little of its last page, so waiting for more would save nothing.
 const AMPLE_BYTES: usize = 128 << 10;
 
-enum ArchiveJob {
-    Task(Task),
-    Read(ColdRead, Sender<io::Result<Found>>),
-}
+/// Work for the archive's thread, which sends its own answer.
+type ArchiveJob = Box<dyn FnOnce(&mut Archive) + Send>;
 
 pub(crate) enum Outcome {
     Commit(Written),
@@ -35,6 +35,7 @@ pub(crate) enum Outcome {
 pub(crate) struct Driver {
     commits: Sender<Commit>,
     jobs: Sender<ArchiveJob>,
+    outbox: Sender<Outcome>,
     wake: Event,
     started: Instant,
     last_commit: Cell<Instant>,
@@ -48,7 +49,7 @@ impl Driver {
     pub(crate) fn start(mut journal: Journal, mut archive: Archive) -> io::Result<(Self, Receiver<Outcome>)> {
         // The store has one commit and one task out at a time, and each read is charged to a budget.
         let (commits, journal_inbox) = channel::unbounded();
-        let (jobs, archive_inbox) = channel::unbounded();
+        let (jobs, archive_inbox) = channel::unbounded::<ArchiveJob>();
         let (outbox, outcomes) = channel::unbounded();
         let journal_outbox = outbox.clone();
         thread::Builder::new().name("journal".into()).spawn(move || {
@@ -58,11 +59,7 @@ impl Driver {
         })?;
         thread::Builder::new().name("archive".into()).spawn(move || {
             while let Ok(job) = archive_inbox.recv_blocking() {
-                match job {
-                    ArchiveJob::Task(task) => _ = outbox.try_send(Outcome::Task(archive.run(task))),
-                    ArchiveJob::Read(_, reply) if reply.is_closed() => {}
-                    ArchiveJob::Read(read, reply) => _ = reply.try_send(archive.read(&read)),
-                }
+                job(&mut archive);
             }
         })?;
         let now = Instant::now();
@@ -71,6 +68,7 @@ impl Driver {
             Self {
                 commits,
                 jobs,
+                outbox,
                 wake: Event::new(),
                 started: now,
                 last_commit,
@@ -114,8 +112,29 @@ impl Node {
     }
 
     pub(crate) async fn read_cold(&self, read: ColdRead) -> Result<Found, Error> {
+        let found = self.ask_archive(move |archive| archive.read(&read)).await?;
+        found.damage.iter().for_each(|damage| self.store_mut().report(damage));
+        self.log_damage();
+        Ok(found)
+    }
+
+    pub(crate) async fn load_producer(&self, producer: ColdProducer) -> Result<(), Error> {
+        let loaded = self.ask_archive(move |archive| archive.load_producer(producer)).await?;
+        self.store_mut().producer_loaded(loaded);
+        Ok(())
+    }
+
+    async fn ask_archive<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&mut Archive) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
         let (reply, answer) = channel::bounded(1);
-        self.0.driver.jobs.try_send(ArchiveJob::Read(read, reply)).map_err(|_| Error::Stopped)?;
+        let job = move |archive: &mut Archive| {
+            if !reply.is_closed() {
+                reply.try_send(ask(archive)).ok();
+            }
+        };
+        self.0.driver.jobs.try_send(Box::new(job)).map_err(|_| Error::Stopped)?;
         Ok(answer.recv().await.map_err(|_| Error::Stopped)??)
     }
 
@@ -130,20 +149,17 @@ impl Node {
         is_allowed
     }
 
-    pub(crate) fn report(&self, damage: &Damage) {
-        if self.store_mut().report(damage) {
-            self.log_damage(damage);
-        }
+    pub(crate) fn log_damage(&self) {
+        let damage = self.store_mut().take_new_damage();
+        damage.iter().for_each(|damage| log::error!("{}", self.describe(damage)));
     }
 
-    pub(crate) fn log_damage(&self, Damage { log, offsets }: &Damage) {
-        if let Some(partition) = self.0.partitions.borrow().get(log) {
-            let (topic, index, last) = (partition.topic_name(), partition.index(), offsets.end + -1);
-            log::error!(
-                "damage on disk: offsets {} to {last} of {topic:?}, partition {index}, cannot be read",
-                offsets.start
-            );
-        }
+    pub(crate) fn describe(&self, Damage { log, offsets }: &Damage) -> String {
+        let name = |partition: &Partition| {
+            format!("topic {:?}, partition {}", partition.topic_name(), partition.index())
+        };
+        let place = self.0.partitions.borrow().get(log).map_or_else(|| format!("log {log}"), name);
+        format!("damage on disk: offsets {} to {} of {place} cannot be read", offsets.start, offsets.end + -1)
     }
 
     pub(crate) async fn drive(self, outcomes: Receiver<Outcome>) {
@@ -184,7 +200,11 @@ impl Node {
             driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
         }
         if let Some(task) = store.take_task() {
-            driver.jobs.try_send(ArchiveJob::Task(task)).ok();
+            let outbox = driver.outbox.clone();
+            driver
+                .jobs
+                .try_send(Box::new(move |archive| _ = outbox.try_send(Outcome::Task(archive.run(task)))))
+                .ok();
         }
         later.into_iter().fold(driver.last_sweep.get() + SWEEP_INTERVAL, Instant::min)
     }
@@ -208,6 +228,7 @@ impl Node {
 
     fn sweep(&self, now: Instant) {
         self.0.driver.last_sweep.set(now);
+        self.log_damage();
         // If the filesystem cannot say, a write that does not fit will.
         let available_bytes = self.0.disk.available_bytes().unwrap_or(u64::MAX);
         let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());

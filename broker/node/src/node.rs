@@ -125,7 +125,7 @@ impl Node {
         };
         executor.spawn(controller).detach();
         node.load_metadata(lost_offsets).await.inspect_err(|_| node.close())?;
-        node.store().damage().iter().for_each(|damage| node.log_damage(damage));
+        node.log_damage();
         Ok(node)
     }
 

@@ -85,6 +85,8 @@ impl Partition {
         let retention = settings.map_or(Retention::KEEP, |settings| Retention {
             max_age: settings.max_age(),
             max_bytes: settings.max_bytes(),
+            max_segment_bytes: settings.max_segment_bytes(),
+            compaction: settings.compaction(),
             pinned_from: Offset(i64::MAX),
             expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
         });
@@ -160,10 +162,16 @@ impl Partition {
         self.0.is_internal
     }
 
+    pub(crate) fn is_compacted(&self) -> bool {
+        self.0.retention.compaction.is_some()
+    }
+
     pub(crate) fn retention(&self) -> Retention {
         let own = self.0.retention;
         let Some(mirrored) = self.0.mirrored.get() else { return own };
-        Retention { pinned_from: mirrored, expendable_before: own.expendable_before.max(mirrored), ..own }
+        // A compacted topic is state: its oldest records may be the only ones of their keys.
+        let expendable = if self.is_compacted() { Offset(0) } else { mirrored };
+        Retention { pinned_from: mirrored, expendable_before: own.expendable_before.max(expendable), ..own }
     }
 
     /// Takes in how far the local log reaches.

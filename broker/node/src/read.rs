@@ -115,7 +115,6 @@ impl Node {
                 Read::Found(found) => found,
                 Read::Cold(read) => self.read_cold(read).await?,
             };
-            found.damage.iter().for_each(|damage| self.report(damage));
             if !found.batches.is_empty() || found.next <= query.from {
                 return Ok(found.batches);
             }

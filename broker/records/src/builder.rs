@@ -82,17 +82,22 @@ impl BatchBuilder {
     /// If it is empty.
     pub fn finish(self, codec: Codec, producer: Option<Producer>) -> ValidBatch {
         assert!(!self.is_empty(), "a batch needs a record");
-        let Self { mut header, mut bytes } = self;
+        let Self { mut header, bytes } = self;
         header.attributes = codec as i16;
         if let Some(Producer { id, epoch, base_sequence }) = producer {
             (header.producer_id, header.producer_epoch, header.base_sequence) = (id, epoch, base_sequence);
         }
-        if codec != Codec::None {
-            let mut compressed = vec![0; Header::BYTES];
-            codec::deflate(codec, &bytes[Header::BYTES..], &mut compressed).expect("compressing into memory");
-            bytes = compressed;
-        }
-        header.seal(&mut bytes);
-        ValidBatch(bytes)
+        ValidBatch(compress_and_seal(&header, codec, bytes))
     }
+}
+
+/// `bytes` are room for the header, then the records.
+pub(crate) fn compress_and_seal(header: &Header, codec: Codec, mut bytes: Vec<u8>) -> Vec<u8> {
+    if codec != Codec::None {
+        let mut compressed = vec![0; Header::BYTES];
+        codec::deflate(codec, &bytes[Header::BYTES..], &mut compressed).expect("compressing into memory");
+        bytes = compressed;
+    }
+    header.seal(&mut bytes);
+    bytes
 }

@@ -2,6 +2,8 @@
 //!
 //! Neither the wall clock nor a record's timestamp is trusted, so records expire late, never early.
 
+use std::time::Duration;
+
 use dormouse_base::Offset;
 use serde::{Deserialize, Serialize};
 
@@ -28,10 +30,16 @@ impl Ages {
         self.0.push((end, now_ms));
     }
 
-    /// The offset before which every record is at least `age_ms` old.
-    pub(crate) fn older_than(&self, age_ms: u64, now_ms: u64) -> Offset {
-        let old = self.0.iter().take_while(|&&(_, at_ms)| at_ms.saturating_add(age_ms) <= now_ms);
+    /// The offset before which every record is at least `age` old.
+    pub(crate) fn older_than(&self, age: Duration, now_ms: u64) -> Offset {
+        let old =
+            self.0.iter().take_while(|&&(_, at_ms)| u128::from(at_ms) + age.as_millis() <= now_ms.into());
         old.last().map_or(Offset(0), |&(offset, _)| offset)
+    }
+
+    /// The offset of the last mark.
+    pub(crate) fn end(&self) -> Offset {
+        self.0.last().map_or(Offset(0), |&(offset, _)| offset)
     }
 
     /// Forgets the marks that only deleted records need.
@@ -50,7 +58,7 @@ mod tests {
         for now_ms in 0..10_000 {
             // One record a millisecond, so an offset is also the time at which it was written.
             ages.mark(Offset(now_ms as i64 + 1), now_ms, retention_ms / 16);
-            let expired = ages.older_than(retention_ms, now_ms);
+            let expired = ages.older_than(Duration::from_millis(retention_ms), now_ms);
             let due = (now_ms as i64 + 1 - retention_ms as i64).max(0);
             assert!((due - 100..=due).contains(&expired.0), "{expired} at {now_ms}");
             ages.drop_before(expired + -100);
@@ -62,6 +70,6 @@ mod tests {
         let mut ages = Ages::default();
         (0..10_000).for_each(|now_ms| ages.mark(Offset(now_ms as i64 + 1), now_ms, 1));
         assert!(ages.0.len() <= MAX_MARKS);
-        assert!((4_000..=5_001).contains(&ages.older_than(5_000, 10_000).0));
+        assert!((4_000..=5_001).contains(&ages.older_than(Duration::from_secs(5), 10_000).0));
     }
 }

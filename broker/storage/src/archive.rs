@@ -8,11 +8,14 @@ use std::sync::Arc;
 use dormouse_base::{LogId, Offset};
 
 use crate::checkpoint::{self, Head, Snapshot};
+use crate::compaction::{Compaction, Replacement};
 use crate::disk::{Disk, PAGE_BYTES, if_present, write_zeros};
 use crate::format::{Packer, Salt};
+use crate::producers::shard::{Evicted, Eviction};
 use crate::read::{ColdRead, Found};
 use crate::segment::{Segment, SegmentReader, SegmentWriter};
 use crate::tail::{Piece, next_block};
+use crate::{ColdProducer, LoadedProducer};
 
 const BOOKMARKS: usize = 256;
 
@@ -27,6 +30,11 @@ pub struct Done(pub(crate) io::Result<Outcome>);
 #[derive(Debug)]
 pub(crate) enum Job {
     Spill(Vec<Spill>),
+    Evict(Eviction),
+    Compact {
+        compaction: Box<Compaction>,
+        spare_file: u64,
+    },
     Delete(Vec<(String, u64)>),
     StartCheckpoint {
         snapshot: Snapshot,
@@ -41,6 +49,9 @@ pub(crate) enum Job {
 pub(crate) enum Outcome {
     /// Each segment as it now is, or as it was if the filesystem is full.
     Spilled(Vec<(LogId, Result<Segment, Segment>)>),
+    /// Failing at these two loses nothing, so it does not stop the store.
+    Evicted(Eviction, io::Result<Evicted>),
+    Compacted(Box<Compaction>, io::Result<Option<Replacement>>),
     Deleted {
         bytes: u64,
     },
@@ -119,6 +130,17 @@ impl Archive {
         Ok(found)
     }
 
+    /// Looks for a producer on disk.
+    pub fn load_producer(&self, wanted: ColdProducer) -> io::Result<LoadedProducer> {
+        let entries = wanted.shard.read(&*self.disk, self.salt)?;
+        let state = entries.iter().flatten().find(|(key, _)| *key == wanted.key).map(|&(_, state)| state);
+        Ok(LoadedProducer { wanted, state, is_damaged: entries.is_none() })
+    }
+
+    pub(crate) fn salt(&self) -> Salt {
+        self.salt
+    }
+
     fn try_run(&mut self, job: Job) -> io::Result<Outcome> {
         Ok(match job {
             Job::Spill(spills) => {
@@ -128,6 +150,14 @@ impl Archive {
                     Err(error) => Err(error),
                 };
                 Outcome::Spilled(spills.into_iter().map(outcome).collect::<Result<_, _>>()?)
+            }
+            Job::Evict(eviction) => {
+                let outcome = eviction.run(&*self.disk, self.salt);
+                Outcome::Evicted(eviction, outcome)
+            }
+            Job::Compact { mut compaction, spare_file } => {
+                let outcome = compaction.step(self, spare_file);
+                Outcome::Compacted(compaction, outcome)
             }
             Job::Delete(files) => {
                 files.iter().try_for_each(|(name, _)| if_present(self.disk.remove(name)).map(drop))?;
@@ -157,7 +187,7 @@ impl Archive {
         })
     }
 
-    fn spill(&mut self, Spill { log, segment, pieces }: &Spill) -> io::Result<Segment> {
+    pub(crate) fn spill(&mut self, Spill { log, segment, pieces }: &Spill) -> io::Result<Segment> {
         let mut writer =
             SegmentWriter::new(self.disk.create(&segment.name(*log))?, self.salt, segment.clone());
         let mut pieces = &pieces[..];

@@ -25,6 +25,7 @@
 mod ages;
 mod archive;
 mod checkpoint;
+mod compaction;
 mod damage;
 mod disk;
 mod error;
@@ -49,4 +50,4 @@ pub use log::Span;
 pub use producers::{ProducerState, WrittenBatch};
 pub use read::{ColdRead, Found, Query, Read};
 pub use recovery::{Storage, open};
-pub use store::{Retention, Room, Store};
+pub use store::{ColdProducer, CompactionPolicy, LoadedProducer, Retention, Room, Store};

@@ -24,6 +24,8 @@ pub struct Limits {
     pub segment_bytes: u64,
     /// How many producers, counted once for each log that they write to, are kept in memory.
     pub producers: usize,
+    /// How many keys one pass of a compaction notes, at 16 bytes each.
+    pub compaction_keys: usize,
 }
 
 impl Limits {
@@ -39,7 +41,8 @@ impl Limits {
         tail_bytes: 24 * KIB,
         block_bytes: 4 * KIB,
         segment_bytes: 10 << 10,
-        producers: 64,
+        producers: 32,
+        compaction_keys: 16,
     };
 
     /// The limits for a share of the memory budget and a disk budget.
@@ -53,12 +56,23 @@ impl Limits {
             block_bytes: 128 * KIB,
             segment_bytes: 1 << 20,
             producers: (memory_bytes / 3 / crate::producers::ENTRY_BYTES).min(1 << 16),
+            compaction_keys: (memory_bytes / 8 / 16).next_power_of_two().min(1 << 20),
         }
     }
 
     /// A batch this large compresses well alone, so it is compressed once for both journal and segment.
     pub(crate) fn large_batch_bytes(&self) -> usize {
         self.block_bytes / 16
+    }
+
+    /// The largest segment of a compacted log, and so about the most that a compaction needs of the disk.
+    pub(crate) fn compacted_segment_bytes(&self) -> u64 {
+        4 * self.segment_bytes
+    }
+
+    /// A file of producers splits when it has more than this.
+    pub(crate) fn shard_entries(&self) -> usize {
+        (self.producers / 4).min(1024)
     }
 
     /// Tail memory beyond [`tail_bytes`](Self::tail_bytes) that only the gateway's own records may use.

@@ -3,10 +3,13 @@
 use dormouse_base::{LeaderEpoch, LogId, Offset};
 use serde::{Deserialize, Serialize};
 
+use crate::Limits;
 use crate::ages::Ages;
 use crate::read::{ColdRead, Query, Read};
 use crate::segment::Segment;
 use crate::tail::Tail;
+
+const MAX_SEGMENT_BYTES: u64 = 256 << 20;
 
 /// How far a log reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +33,13 @@ pub(crate) struct Log {
     pub(crate) ages: Ages,
     /// How many pinned records were deleted because the disk was full.
     pub(crate) dropped_records: u64,
+    /// How far each compaction reached, and when.
+    pub(crate) cleaned: Ages,
+    /// The oldest tombstone that the last compaction kept.
+    pub(crate) first_tombstone: Option<Offset>,
+    pub(crate) max_segment_bytes: Option<u64>,
+    #[serde(skip)]
+    pub(crate) compact_after_ms: u64,
     #[serde(skip)]
     pub(crate) tail: Tail,
     /// Batches before this have been handed to the journal.
@@ -70,10 +80,19 @@ impl Log {
         self.segments.iter().map(Segment::disk_bytes).sum()
     }
 
+    /// Segments grow with their log, so that their number stays small and deleting one costs little of it.
+    pub(crate) fn full_segment_bytes(&self, limits: &Limits) -> u64 {
+        (self.disk_bytes() / 8)
+            .clamp(limits.segment_bytes, MAX_SEGMENT_BYTES)
+            .min(self.max_segment_bytes.unwrap_or(u64::MAX))
+    }
+
     /// Drops what lies wholly before the start, and returns the segments among it.
     pub(crate) fn drop_deleted(&mut self) -> Vec<Segment> {
         self.tail.drop_before(self.start);
         self.ages.drop_before(self.start);
+        self.cleaned.drop_before(self.start);
+        self.first_tombstone = self.first_tombstone.filter(|_| self.cleaned.end() > self.start);
         self.epochs.drain(..self.epochs.partition_point(|&(_, base)| base <= self.start).saturating_sub(1));
         let deleted = self.segments.partition_point(|segment| segment.offsets.end <= self.start);
         if let Some(partly_deleted) =

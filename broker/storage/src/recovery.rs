@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
-use dormouse_base::LogId;
+use dormouse_base::{LogId, ProducerId};
 use dormouse_records::Batches;
 
 use crate::archive::is_full;
@@ -12,9 +12,10 @@ use crate::checkpoint::{self, Checkpoint, Snapshot};
 use crate::disk::{PAGE_BYTES, if_present, open_as_flushed, write_zeros};
 use crate::format::{Pack, Packer, Salt};
 use crate::journal::{self, Change, Replayed};
-use crate::segment::Segment;
+use crate::producers::shard;
+use crate::segment;
 use crate::store::State;
-use crate::{Archive, Damage, Disk, Error, Found, Journal, Limits, Query, Read, Store};
+use crate::{Archive, Damage, Disk, Error, Found, Journal, Limits, ProducerState, Query, Read, Store};
 
 /// While this file exists, the folder has never held anything.
 const CREATING: &str = "creating";
@@ -97,8 +98,18 @@ impl Storage {
             Read::Found(found) => found,
             Read::Cold(read) => self.archive.read(&read)?,
         };
-        found.damage.iter().for_each(|damage| _ = self.store.report(damage));
+        found.damage.iter().for_each(|damage| self.store.report(damage));
         Ok(found)
+    }
+
+    /// A producer's last batches in a log, loaded on this thread if need be.
+    pub fn producer(&mut self, log: LogId, id: ProducerId) -> io::Result<Option<ProducerState>> {
+        loop {
+            match self.store.producer(log, id) {
+                Ok(state) => return Ok(state.copied()),
+                Err(cold) => self.store.producer_loaded(self.archive.load_producer(cold)?),
+            }
+        }
     }
 
     fn failure(&self) -> Result<(), Error> {
@@ -179,7 +190,13 @@ fn unpack(packer: &mut Packer, pack: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 fn is_ours(name: &str) -> bool {
-    name == CREATING || name == journal::NAME || checkpoint::NAMES.contains(&name) || Segment::is_name(name)
+    name == CREATING || name == journal::NAME || checkpoint::NAMES.contains(&name) || is_numbered(name)
+}
+
+/// Whether it is a file that checkpoints list.
+fn is_numbered(name: &str) -> bool {
+    let stem = name.strip_suffix(segment::SUFFIX).or_else(|| name.strip_suffix(shard::SUFFIX));
+    stem.is_some_and(|stem| stem.split('-').all(|number| number.parse::<u64>().is_ok()))
 }
 
 fn read_checkpoints(disk: &dyn Disk, files: &Files) -> Result<[Option<Checkpoint>; 2], Error> {
@@ -256,7 +273,8 @@ fn extend(disk: &dyn Disk, name: &str, from: u64, to: u64) -> io::Result<()> {
 /// Takes the segments back to what the checkpoint flushed; the journal has the rest.
 /// Returns the offsets of those that have less than that.
 fn match_segments(disk: &dyn Disk, state: &mut State, files: &Files) -> io::Result<Vec<Damage>> {
-    let mut unknown: BTreeSet<&String> = files.keys().filter(|name| Segment::is_name(name)).collect();
+    let mut unknown: BTreeSet<&String> = files.keys().filter(|name| is_numbered(name)).collect();
+    state.producers.shards.iter().for_each(|shard| _ = unknown.remove(&shard.name()));
     let mut short = Vec::new();
     for (&log, segments) in state.logs.iter_mut().map(|(id, log)| (id, &mut log.segments)) {
         for segment in segments {

@@ -14,7 +14,7 @@ use crate::disk::{File, PAGE_BYTES};
 use crate::format::{Frame, Place, Salt};
 use crate::tail::Block;
 
-const SUFFIX: &str = ".segment";
+pub(crate) const SUFFIX: &str = ".segment";
 /// How much is read at a time while looking for a frame.
 const WINDOW_BYTES: usize = 16 << 10;
 /// Small blocks are gathered into writes of this size.
@@ -38,11 +38,6 @@ impl Segment {
 
     pub(crate) fn name(&self, log: LogId) -> String {
         format!("{log}-{}{SUFFIX}", self.file)
-    }
-
-    pub(crate) fn is_name(name: &str) -> bool {
-        let numbers = name.strip_suffix(SUFFIX).and_then(|stem| stem.split_once('-'));
-        numbers.is_some_and(|(log, file)| log.parse::<u64>().is_ok() && file.parse::<u64>().is_ok())
     }
 
     /// The space that it takes on a filesystem.

@@ -27,6 +27,8 @@ pub(crate) struct Piece {
 #[derive(Debug, Default)]
 pub(crate) struct Tail {
     pieces: VecDeque<Piece>,
+    /// The last piece may be on its way to a segment, so it takes no more batches.
+    is_closed: bool,
     raw_bytes: usize,
     memory_bytes: usize,
 }
@@ -39,6 +41,11 @@ pub(crate) struct Block {
 }
 
 impl Piece {
+    /// No batches, up to `end`.
+    pub(crate) fn empty(end: Offset) -> Self {
+        Self { offsets: end..end, batches: Arc::default(), is_large: false, pack: None }
+    }
+
     fn memory_bytes(&self) -> usize {
         PIECE_OVERHEAD_BYTES
             + self.batches.capacity()
@@ -53,6 +60,7 @@ impl Tail {
         if let Some(last) = self.pieces.back_mut()
             && last.batches.len() + bytes.len() < limits.large_batch_bytes()
             && !last.is_large
+            && !self.is_closed
             && let Some(batches) = Arc::get_mut(&mut last.batches)
         {
             let capacity = batches.capacity();
@@ -75,6 +83,12 @@ impl Tail {
         };
         self.memory_bytes += piece.memory_bytes();
         self.pieces.push_back(piece);
+        self.is_closed = false;
+    }
+
+    /// Makes the next batch start a new piece.
+    pub(crate) fn close(&mut self) {
+        self.is_closed = true;
     }
 
     /// Keeps the pack of the large batch at `base`, if that is still here.

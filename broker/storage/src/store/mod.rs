@@ -1,6 +1,8 @@
 //! The state of all logs. It decides what is to be written, and does no I/O itself.
 
 mod commits;
+mod compacting;
+mod producers;
 mod retention;
 mod tasks;
 
@@ -10,11 +12,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_base::{LeaderEpoch, LogId, Offset, ProducerId};
+use dormouse_base::{LeaderEpoch, LogId, Offset};
 use dormouse_records::{Batch, ValidBatch};
 use serde::{Deserialize, Serialize};
 
 use self::commits::InFlight;
+use self::compacting::Compacting;
+pub use self::compacting::CompactionPolicy;
+pub use self::producers::{ColdProducer, LoadedProducer};
 pub use self::retention::Retention;
 use self::retention::Space;
 use self::tasks::Checkpointing;
@@ -22,7 +27,7 @@ use crate::format::Pack;
 use crate::log::Log;
 use crate::producers::Producers;
 use crate::tail::PIECE_OVERHEAD_BYTES;
-use crate::{Damage, Found, Limits, ProducerState, Query, Read, Span};
+use crate::{Damage, Found, Limits, Query, Read, Span};
 
 const MAX_DAMAGE_REPORTS: usize = 1024;
 
@@ -59,6 +64,8 @@ pub struct Store {
     /// The running time when this process started.
     pub(crate) started_ms: u64,
     failure: Option<Arc<io::Error>>,
+    /// Damage that nobody has been told of.
+    new_damage: Vec<Damage>,
 
     /// The memory of all tails.
     tail_bytes: usize,
@@ -78,11 +85,12 @@ pub struct Store {
     replay_bytes: u64,
 
     has_task: bool,
-    /// Logs in the spill that is under way. Their segments must stay as they are until it ends.
-    spilling: Vec<LogId>,
+    /// Logs in the task that is under way. Their segments must stay as they are until it ends.
+    busy_logs: Vec<LogId>,
     /// Segments with unflushed blocks, by log and file, and where those start.
     unflushed: BTreeMap<(LogId, u64), u64>,
     checkpointing: Checkpointing,
+    compacting: Compacting,
     space: Space,
 }
 
@@ -95,6 +103,7 @@ impl Store {
             limits,
             started_ms: state.running_ms,
             failure: None,
+            new_damage: state.damage.clone(),
             tail_bytes: 0,
             ripe: BTreeSet::new(),
             changed: BTreeSet::new(),
@@ -107,9 +116,10 @@ impl Store {
             journal: journal_position..journal_position,
             replay_bytes: 0,
             has_task: false,
-            spilling: Vec::new(),
+            busy_logs: Vec::new(),
             unflushed: BTreeMap::new(),
             checkpointing: Checkpointing::default(),
+            compacting: Compacting::None,
             space: Space::new(&state, &limits),
             state,
         }
@@ -140,34 +150,15 @@ impl Store {
         self.state.logs.get(&log).map_or(&[], |log| &log.epochs)
     }
 
-    /// A producer's last batches in a log, flushed or not.
-    pub fn producer(&self, log: LogId, id: ProducerId) -> Option<&ProducerState> {
-        self.state.producers.get(log, id)
-    }
-
-    /// The producers of a log.
-    pub fn producers(&self, log: LogId) -> impl Iterator<Item = (ProducerId, &ProducerState)> {
-        self.state.producers.of_log(log)
-    }
-
-    /// How many producers [`producers`](Self::producers) lists over all logs.
-    pub fn producers_in_memory(&self) -> usize {
-        self.state.producers.len()
-    }
-
-    /// Whether an unknown producer with this id could be one that was forgotten, not a new one.
-    pub fn may_have_forgotten(&self, id: ProducerId) -> bool {
-        self.state.producers.may_have_forgotten(id)
-    }
-
     /// Whether a batch of `bytes` can be appended. The gateway's own records may use reserves that users' may not.
     pub fn room(&self, bytes: usize, is_internal: bool) -> Room {
         let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
-        let fits_tails = self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
+        let fits_producers = is_internal || self.state.producers.len() < self.limits.producers;
+        let fits_memory = fits_producers && self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
         let fits_disk = is_internal || !self.is_disk_full();
-        if fits_tails && fits_disk && self.unsent_bytes + bytes <= self.limits.commit_bytes {
+        if fits_memory && fits_disk && self.unsent_bytes + bytes <= self.limits.commit_bytes {
             Room::Ready
-        } else if (!fits_disk || !fits_tails && self.space.is_refusing) && self.space.garbage_bytes == 0 {
+        } else if (!fits_disk || !fits_memory && self.space.is_refusing) && self.space.garbage_bytes == 0 {
             Room::Full
         } else {
             Room::Wait
@@ -199,7 +190,6 @@ impl Store {
         let Some(log) = self.state.logs.remove(&id) else { return };
         self.tail_bytes -= log.tail.memory_bytes();
         log.segments.iter().for_each(|segment| self.discard(id, segment));
-        self.state.producers.remove_log(id);
         self.state.damage.retain(|damage| damage.log != id);
         self.ripe.remove(&id);
         self.changed.insert(id);
@@ -227,22 +217,29 @@ impl Store {
         &self.state.damage
     }
 
-    /// Keeps a report of damage, and says whether it is news.
-    pub fn report(&mut self, damage: &Damage) -> bool {
+    /// The damage that this has not yet returned since the folder was opened.
+    pub fn take_new_damage(&mut self) -> Vec<Damage> {
+        std::mem::take(&mut self.new_damage)
+    }
+
+    /// Keeps a report of damage that a read has found.
+    pub fn report(&mut self, damage: &Damage) {
         let Damage { log, offsets } = damage;
         let reports = &mut self.state.damage;
         let touches = |known: &&mut Damage| {
             known.log == *log && known.offsets.start <= offsets.end && offsets.start <= known.offsets.end
         };
-        if let Some(known) = reports.iter_mut().find(touches) {
-            let merged = known.offsets.start.min(offsets.start)..known.offsets.end.max(offsets.end);
-            return std::mem::replace(&mut known.offsets, merged.clone()) != merged;
+        match reports.iter_mut().find(touches) {
+            Some(known) if known.offsets.start <= offsets.start && offsets.end <= known.offsets.end => return,
+            Some(known) => {
+                known.offsets = known.offsets.start.min(offsets.start)..known.offsets.end.max(offsets.end)
+            }
+            None => {
+                reports.drain(..reports.len().saturating_sub(MAX_DAMAGE_REPORTS - 1));
+                reports.push(damage.clone());
+            }
         }
-        if reports.len() == MAX_DAMAGE_REPORTS {
-            reports.remove(0);
-        }
-        reports.push(damage.clone());
-        true
+        self.new_damage.push(damage.clone());
     }
 
     /// Gives up the offsets from a log's end to `end`, which records that were lost may have had.
@@ -261,7 +258,7 @@ impl Store {
         let log = self.state.logs.entry(id).or_default();
         log.note_epoch(header.leader_epoch, header.base_offset);
         log.end = header.end_offset();
-        self.state.producers.record(id, &header, self.limits.producers);
+        self.state.producers.record(id, &header);
         self.replay_bytes += bytes.len() as u64;
         self.restore_tail(id, bytes);
     }
@@ -298,10 +295,15 @@ impl Store {
     }
 
     fn drop_deleted(&mut self, id: LogId) {
-        if !self.spilling.contains(&id) {
+        if !self.busy_logs.contains(&id) {
             let deleted = self.change_tail(id, Log::drop_deleted).unwrap_or_default();
             deleted.iter().for_each(|segment| self.discard(id, segment));
         }
+    }
+
+    fn new_file(&mut self) -> u64 {
+        self.state.last_file += 1;
+        self.state.last_file
     }
 
     fn fail(&mut self, error: io::Error) {

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use dormouse_base::{LogId, Offset};
 
-use super::{State, Store};
+use super::{CompactionPolicy, State, Store};
 use crate::Limits;
 use crate::disk::PAGE_BYTES;
 use crate::log::Log;
+use crate::producers::shard::Shard;
 use crate::segment::Segment;
 
 /// How finely ages are kept for a log that has no limit of age yet.
@@ -20,7 +21,11 @@ pub struct Retention {
     pub max_age: Option<Duration>,
     /// The oldest segments go while the others take this much.
     pub max_bytes: Option<u64>,
-    /// Records from here on outlive both limits.
+    /// Segments are closed at this size, if it is less than they would have.
+    pub max_segment_bytes: u64,
+    /// Records also go when a later one has their key.
+    pub compaction: Option<CompactionPolicy>,
+    /// Records from here on outlive all of that.
     pub pinned_from: Offset,
     /// Records before this go early when the disk is short, even pinned ones.
     pub expendable_before: Offset,
@@ -28,16 +33,22 @@ pub struct Retention {
 
 impl Retention {
     /// Nothing is deleted.
-    pub const KEEP: Retention =
-        Retention { max_age: None, max_bytes: None, pinned_from: Offset(0), expendable_before: Offset(0) };
+    pub const KEEP: Retention = Retention {
+        max_age: None,
+        max_bytes: None,
+        max_segment_bytes: u64::MAX,
+        compaction: None,
+        pinned_from: Offset(0),
+        expendable_before: Offset(0),
+    };
 }
 
 #[derive(Debug)]
 pub(super) struct Space {
     /// The journal and the checkpoints.
     fixed_bytes: u64,
-    /// All segments, and the part of them that is waiting to be deleted.
-    pub(super) segment_bytes: u64,
+    /// All other files, and the part of them that is waiting to be deleted.
+    pub(super) file_bytes: u64,
     pub(super) garbage_bytes: u64,
     /// The budget, or less if the filesystem has less.
     ceiling_bytes: u64,
@@ -46,23 +57,34 @@ pub(super) struct Space {
     /// Files that can go once the next commit is flushed, and files that can go now.
     pub(super) doomed: Vec<(String, u64)>,
     pub(super) deletable: Vec<(String, u64)>,
+    /// Files that can go once the next checkpoint is complete.
+    pub(super) superseded: Vec<(String, u64)>,
+    /// No checkpoint names a file with a higher number.
+    pub(super) last_checkpointed_file: u64,
 }
 
 impl Space {
     pub(super) fn new(state: &State, limits: &Limits) -> Self {
         Self {
             fixed_bytes: state.journal_bytes + 2 * limits.checkpoint_bytes().next_multiple_of(PAGE_BYTES),
-            segment_bytes: state.logs.values().map(Log::disk_bytes).sum(),
+            file_bytes: state
+                .logs
+                .values()
+                .map(Log::disk_bytes)
+                .chain(state.producers.shards.iter().map(Shard::disk_bytes))
+                .sum(),
             garbage_bytes: 0,
             ceiling_bytes: limits.disk_bytes,
             is_refusing: false,
             doomed: Vec::new(),
             deletable: Vec::new(),
+            superseded: Vec::new(),
+            last_checkpointed_file: state.last_file,
         }
     }
 
     pub(super) fn deleted(&mut self, bytes: u64) {
-        self.segment_bytes -= bytes;
+        self.file_bytes -= bytes;
         self.garbage_bytes -= bytes;
         self.is_refusing &= bytes == 0;
     }
@@ -71,7 +93,7 @@ impl Space {
 impl Store {
     /// The space that the folder takes.
     pub fn disk_bytes(&self) -> u64 {
-        self.space.fixed_bytes + self.space.segment_bytes
+        self.space.fixed_bytes + self.space.file_bytes
     }
 
     /// How many pinned records a log has lost to a full disk.
@@ -89,12 +111,15 @@ impl Store {
         self.space.ceiling_bytes =
             self.limits.disk_bytes.min(self.disk_bytes().saturating_add(available_bytes));
         self.space.is_refusing = false;
-        let now_ms = self.state.running_ms;
-        let expire = |(&id, log): (&LogId, &mut Log)| {
-            Some((id, expired_before(log, &retention(id), now_ms))).filter(|&(_, start)| start > log.start)
-        };
-        for (id, start) in self.state.logs.iter_mut().filter_map(expire).collect::<Vec<_>>() {
-            self.trim(id, start);
+        for id in self.logs().collect::<Vec<_>>() {
+            let retention = retention(id);
+            let start = self
+                .state
+                .logs
+                .get_mut(&id)
+                .map(|log| expired_before(log, &retention, &self.limits, self.state.running_ms));
+            self.trim(id, start.unwrap_or_default());
+            retention.compaction.inspect(|policy| self.plan_compaction(id, policy, retention.pinned_from));
         }
         self.make_room(&retention)
     }
@@ -108,9 +133,17 @@ impl Store {
         self.space.doomed.push((segment.name(log), segment.disk_bytes()));
     }
 
-    /// What spilling every tail could take. It is kept free, so that what was accepted can be stored.
+    /// Deletes a file whose contents are now in another, as soon as no checkpoint needs it.
+    pub(super) fn supersede(&mut self, file: u64, name: String, bytes: u64) {
+        let Space { superseded, deletable, garbage_bytes, last_checkpointed_file, .. } = &mut self.space;
+        *garbage_bytes += bytes;
+        if file > *last_checkpointed_file { deletable } else { superseded }.push((name, bytes));
+    }
+
+    /// What spilling every tail and compacting one segment could take. It is kept free for them.
     fn spill_margin_bytes(&self) -> u64 {
-        (self.limits.tail_bytes + self.limits.reserve_bytes()) as u64
+        self.limits.compacted_segment_bytes()
+            + (self.limits.tail_bytes + self.limits.reserve_bytes()) as u64
             + 2 * PAGE_BYTES * self.state.logs.len() as u64
     }
 
@@ -152,12 +185,19 @@ impl Store {
     }
 }
 
-fn expired_before(log: &mut Log, retention: &Retention, now_ms: u64) -> Offset {
-    let max_age_ms = retention.max_age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX));
+fn expired_before(log: &mut Log, retention: &Retention, limits: &Limits, now_ms: u64) -> Offset {
+    let compacted_bytes = retention.compaction.map_or(u64::MAX, |_| limits.compacted_segment_bytes());
+    log.max_segment_bytes = Some(retention.max_segment_bytes.min(compacted_bytes));
+    let lags = retention.compaction.into_iter().flat_map(|policy| [policy.min_lag, policy.max_lag]);
+    let shortest = lags.filter(|lag| !lag.is_zero()).chain(retention.max_age).min();
     if log.end > log.start {
-        log.ages.mark(log.end, now_ms, max_age_ms.map_or(DEFAULT_AGE_STEP_MS, |age_ms| age_ms / 16));
+        log.ages.mark(
+            log.end,
+            now_ms,
+            shortest.map_or(DEFAULT_AGE_STEP_MS, |age| (age / 16).as_millis() as u64),
+        );
     }
-    let mut start = max_age_ms.map_or(log.start, |age_ms| log.ages.older_than(age_ms, now_ms));
+    let mut start = retention.max_age.map_or(log.start, |age| log.ages.older_than(age, now_ms));
     if let Some(max_bytes) = retention.max_bytes {
         let mut bytes = log.disk_bytes();
         let surplus = log.segments.iter().take_while(|segment| {

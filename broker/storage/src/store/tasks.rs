@@ -15,7 +15,6 @@ use crate::tail::Piece;
 /// These keep each task short, so that commits get their turn at the disk and reads at the archive.
 const LOGS_PER_SPILL: usize = 256;
 const FILES_PER_TASK: usize = 16;
-const MAX_SEGMENT_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Checkpointing {
@@ -23,7 +22,9 @@ pub(super) struct Checkpointing {
     is_final: bool,
     step: Step,
     unflushed: Vec<(String, Range<u64>)>,
-    /// Spills and a checkpoint's steps take turns.
+    /// Files that only the last checkpoint needs.
+    garbage: Vec<(String, u64)>,
+    /// A checkpoint's steps take turns with the tasks that free memory.
     has_turn: bool,
 }
 
@@ -70,39 +71,54 @@ impl Store {
         let job = if !self.space.deletable.is_empty() {
             Some(Job::Delete(take_last(&mut self.space.deletable)))
         } else if self.checkpointing.has_turn {
-            self.checkpoint_job().or_else(|| self.spill_job())
+            self.checkpoint_job().or_else(|| self.spill_job()).or_else(|| self.eviction_job())
         } else {
-            self.spill_job().or_else(|| self.checkpoint_job())
-        }?;
-        (self.has_task, self.checkpointing.has_turn) = (true, matches!(job, Job::Spill(_)));
+            self.eviction_job().or_else(|| self.spill_job()).or_else(|| self.checkpoint_job())
+        };
+        let job = job.or_else(|| self.compaction_job())?;
+        (self.has_task, self.checkpointing.has_turn) = (true, matches!(job, Job::Spill(_) | Job::Evict(_)));
         Some(Task(job))
     }
 
     /// Takes the outcome of the last task.
     pub fn task_done(&mut self, Done(outcome): Done) {
         self.has_task = false;
+        self.busy_logs.clear();
         match outcome {
             Ok(Outcome::Spilled(segments)) => {
-                self.spilling.clear();
-                segments.into_iter().for_each(|(id, segment)| self.spilled(id, segment));
+                segments.into_iter().for_each(|(id, segment)| self.spilled(id, segment))
             }
+            Ok(Outcome::Evicted(eviction, outcome)) => self.evicted(&eviction, outcome),
+            Ok(Outcome::Compacted(compaction, outcome)) => self.compaction_stepped(compaction, outcome),
             Ok(Outcome::Deleted { bytes }) => self.space.deleted(bytes),
             Ok(Outcome::CheckpointStarted(head)) => self.checkpointing.step = Step::Flush(head),
             Ok(Outcome::Flushed) => {}
             Ok(Outcome::CheckpointFinished(head)) => {
                 (self.journal.start, self.checkpointing.step) = (head.journal_position, Step::None);
+                self.space.deletable.append(&mut self.checkpointing.garbage);
             }
             Err(error) => self.fail(error),
         }
     }
 
     pub(super) fn is_checkpoint_due(&self) -> bool {
+        let has_much_garbage = self.space.superseded.iter().map(|(_, bytes)| bytes).sum::<u64>()
+            >= self.limits.compacted_segment_bytes()
+            || !self.space.superseded.is_empty() && (self.is_disk_full() || self.space.is_refusing);
         let is_long = self.journal_free_bytes() <= self.state.journal_bytes / 2
             || self.replay_bytes >= self.limits.replay_bytes;
-        matches!(self.checkpointing.step, Step::None) && (is_long || self.checkpointing.is_requested)
+        matches!(self.checkpointing.step, Step::None)
+            && (is_long || has_much_garbage || self.checkpointing.is_requested)
     }
 
     pub(super) fn snapshot(&mut self) -> Snapshot {
+        self.state.producers.retain_logs(|log| self.state.logs.contains_key(&log));
+        let new_shards =
+            self.state.producers.shards.iter().filter(|shard| shard.file > self.space.last_checkpointed_file);
+        self.checkpointing.unflushed.extend(new_shards.map(|shard| (shard.name(), 0..shard.bytes)));
+        self.checkpointing.garbage = std::mem::take(&mut self.space.superseded);
+        // A compaction's half-written segment will be named by a later checkpoint. Counting it here only delays its deletion.
+        self.space.last_checkpointed_file = self.state.last_file;
         for ((id, file), from) in std::mem::take(&mut self.unflushed) {
             let mut segments = self.state.logs.get_mut(&id).into_iter().flat_map(|log| &mut log.segments);
             if let Some(segment) = segments.rfind(|segment| segment.file == file) {
@@ -157,26 +173,27 @@ impl Store {
                 excess_bytes = excess_bytes.saturating_sub(bytes);
             }
         }
+        self.spill_logs(chosen)
+    }
+
+    pub(super) fn spill_logs(&mut self, logs: Vec<LogId>) -> Option<Job> {
         let spills: Vec<Spill> =
-            chosen.into_iter().filter_map(|id| self.spill(id)).take(LOGS_PER_SPILL).collect();
-        self.spilling.extend(spills.iter().map(|spill| spill.log));
+            logs.into_iter().filter_map(|id| self.spill(id)).take(LOGS_PER_SPILL).collect();
+        self.busy_logs.extend(spills.iter().map(|spill| spill.log));
         (!spills.is_empty()).then_some(Job::Spill(spills))
     }
 
     fn spill(&mut self, id: LogId) -> Option<Spill> {
-        let log = self.state.logs.get(&id)?;
+        let log = self.state.logs.get_mut(&id)?;
+        log.tail.close();
         // The journal copies batches out of the tail, and gives back the packs of large ones.
         let is_journalled =
             |piece: &&Piece| piece.offsets.end <= if piece.is_large { log.flushed } else { log.sent };
         let pieces: Vec<Piece> = log.tail.pieces_from(log.start).take_while(is_journalled).cloned().collect();
         let base = pieces.first()?.offsets.start;
-        // Segments grow with their log, so that their number stays small and deleting one costs little of it.
-        let full_bytes = (log.disk_bytes() / 8).clamp(self.limits.segment_bytes, MAX_SEGMENT_BYTES);
+        let full_bytes = log.full_segment_bytes(&self.limits);
         let open = log.segments.last().filter(|segment| !segment.is_sealed && segment.bytes < full_bytes);
-        let segment = open.cloned().unwrap_or_else(|| {
-            self.state.last_file += 1;
-            Segment::empty(self.state.last_file, base)
-        });
+        let segment = open.cloned().unwrap_or_else(|| Segment::empty(self.new_file(), base));
         Some(Spill { log: id, segment, pieces })
     }
 
@@ -184,7 +201,7 @@ impl Store {
         match segment {
             Ok(segment) => match self.change_tail(id, |log| adopt(log, segment.clone())) {
                 Some(before) => {
-                    self.space.segment_bytes += segment.disk_bytes() - before.disk_bytes();
+                    self.space.file_bytes += segment.disk_bytes() - before.disk_bytes();
                     self.unflushed.entry((id, segment.file)).or_insert(before.bytes);
                 }
                 // The log was removed meanwhile.
