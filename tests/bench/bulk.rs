@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::process;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dormouse_harness::{Client, Producer, once_in_order};
 use dormouse_records::{Batches, Codec};
@@ -18,6 +18,8 @@ const BATCH_RECORDS: usize = 900;
 const REQUEST_RECORDS: usize = BATCH_RECORDS * PARTITIONS as usize;
 /// The most that an idempotent producer may have.
 const REQUESTS_IN_FLIGHT: usize = 5;
+/// One pass over compressed batches is too short to time, so passes are repeated for this long.
+const SHORTEST_READ: Duration = Duration::from_secs(1);
 
 /// The data cut into batches, which the requests go round and round.
 struct Plan<'a> {
@@ -74,9 +76,18 @@ fn write(broker: &Broker, plan: &Plan, codec: Codec) -> Sample {
 fn read(broker: &Broker, plan: &Plan, starts: &[i64]) -> Sample {
     let mut client = Client::connect(broker.address());
     let ends = broker.end_offsets(PARTITIONS);
-    let (mut positions, mut latencies) = (starts.to_vec(), Vec::new());
+    let (mut passes, mut latencies) = (0, Vec::new());
 
     let meter = Meter::start(broker, process::id());
+    let deadline = Instant::now() + SHORTEST_READ;
+    while Instant::now() < deadline {
+        read_once(&mut client, starts.to_vec(), &ends, &mut latencies);
+        passes += 1;
+    }
+    meter.stop()(passes * plan.requests * REQUEST_RECORDS, latencies)
+}
+
+fn read_once(client: &mut Client, mut positions: Vec<i64>, ends: &[i64], latencies: &mut Vec<Duration>) {
     while positions != ends {
         let before = positions.clone();
         let unfinished =
@@ -90,7 +101,6 @@ fn read(broker: &Broker, plan: &Plan, starts: &[i64]) -> Sample {
         latencies.push(asked_at.elapsed());
         assert_ne!(positions, before, "a fetch brought nothing");
     }
-    meter.stop()(plan.requests * REQUEST_RECORDS, latencies)
 }
 
 /// Checks that the log holds, from `starts` on, just what was acknowledged, in order.
