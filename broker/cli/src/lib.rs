@@ -1,5 +1,6 @@
 //! The `dormouse` command: a gateway, and the tools that talk to one.
 
+mod check;
 mod consume;
 mod produce;
 mod remote;
@@ -25,6 +26,8 @@ enum Command {
     Topics(topics::Args),
     /// Send readings from simulated devices
     Simulate(simulate::Args),
+    /// Verify the data folder of a stopped gateway
+    Check(check::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -37,6 +40,7 @@ pub fn main() -> ExitCode {
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
         Command::Simulate(args) => simulate::run(args),
+        Command::Check(args) => check::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

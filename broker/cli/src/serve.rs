@@ -1,5 +1,6 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod resident;
 mod settings;
 mod volatile;
 
@@ -66,6 +67,9 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
         .await
         .with_context(|| format!("cannot open the data folder {data_dir:?}"))?;
     log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
+
+    resident::release_start_up_code()
+        .unwrap_or_else(|error| log::debug!("start-up code stays resident: {error}"));
 
     let device_service = async {
         let listener = or_never(devices).await;

@@ -131,6 +131,7 @@ impl Node {
         mut batch: Option<ValidBatch>,
         order: Order,
     ) -> Result<Pending, Error> {
+        let bytes = batch.as_ref().map_or(0, |batch| batch.batch().bytes().len());
         let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.lock().await) };
         loop {
             match self.try_append(partition, &mut batch, order)? {
@@ -139,7 +140,9 @@ impl Node {
                     self.load_producer(producer).await?;
                     continue;
                 }
-                Attempt::NoRoom(Room::Full) if self.sweep_early() => continue,
+                Attempt::NoRoom(Room::Full) if self.sweep_for_room(bytes, partition.is_internal()) => {
+                    continue;
+                }
                 Attempt::NoRoom(Room::Full) => break,
                 Attempt::NoRoom(_) => self.commit_by(Instant::now()),
             }

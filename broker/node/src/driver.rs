@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dormouse_base::throttled;
 use dormouse_storage::{
-    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Written,
+    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Room, Written,
 };
 use event_listener::Event;
 use smol::Timer;
@@ -18,7 +18,7 @@ use crate::{Error, Node, Partition};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// While the disk is full, each refused producer would otherwise cause a sweep.
-const EARLY_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+const VAIN_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// After this long without a commit, the last one is sealed.
 const QUIET: Duration = Duration::from_secs(10);
 /// A commit of this size wastes little of its last page, so waiting for more would save nothing.
@@ -40,6 +40,7 @@ pub(crate) struct Driver {
     started: Instant,
     last_commit: Cell<Instant>,
     last_sweep: Cell<Instant>,
+    last_vain_sweep: Cell<Option<Instant>>,
     /// When the changes that are waiting must go to the journal.
     deadline: Cell<Option<Instant>>,
 }
@@ -73,6 +74,7 @@ impl Driver {
                 started: now,
                 last_commit,
                 last_sweep,
+                last_vain_sweep: Cell::new(None),
                 deadline: Cell::new(None),
             },
             outcomes,
@@ -138,15 +140,17 @@ impl Node {
         Ok(answer.recv().await.map_err(|_| Error::Stopped)??)
     }
 
-    /// Sweeps now, unless that has just been done, and says whether it did.
-    pub(crate) fn sweep_early(&self) -> bool {
-        let now = Instant::now();
-        let is_allowed = now >= self.0.driver.last_sweep.get() + EARLY_SWEEP_INTERVAL;
-        if is_allowed {
-            self.sweep(now);
-            self.commit_by(now);
+    /// Sweeps now, and says whether that will make room.
+    pub(crate) fn sweep_for_room(&self, bytes: usize, is_internal: bool) -> bool {
+        let (now, last_failure) = (Instant::now(), &self.0.driver.last_vain_sweep);
+        if last_failure.get().is_some_and(|last| now < last + VAIN_SWEEP_INTERVAL) {
+            return false;
         }
-        is_allowed
+        self.sweep(now);
+        self.commit_by(now);
+        let has_helped = self.store().room(bytes, is_internal) != Room::Full;
+        last_failure.set((!has_helped).then_some(now));
+        has_helped
     }
 
     pub(crate) fn log_damage(&self) {

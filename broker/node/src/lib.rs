@@ -24,6 +24,7 @@
 //! ```
 
 mod append;
+mod check;
 mod controller;
 mod driver;
 mod error;
@@ -37,6 +38,7 @@ mod table;
 mod tests;
 
 pub use append::Pending;
+pub use check::{Report, check};
 pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
 pub use dormouse_storage::ProducerState;
 pub use error::Error;

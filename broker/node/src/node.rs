@@ -238,7 +238,7 @@ impl Node {
         self.store().failure().map_or(Ok(()), |error| Err(Error::Storage(error.clone())))
     }
 
-    fn close(&self) {
+    pub(crate) fn close(&self) {
         self.0.changes.close();
         self.0.driver.close();
         self.0.partitions.borrow().values().for_each(Partition::notify);

@@ -23,6 +23,19 @@ const BOOKMARKS: usize = 256;
 #[derive(Debug)]
 pub struct Task(pub(crate) Job);
 
+impl Task {
+    /// What kind of work it is.
+    pub fn kind(&self) -> &'static str {
+        match self.0 {
+            Job::Spill(_) => "spill",
+            Job::Evict(_) => "eviction",
+            Job::Compact { .. } => "compaction",
+            Job::Delete(_) => "deletion",
+            Job::StartCheckpoint { .. } | Job::Flush(_) | Job::FinishCheckpoint(_) => "checkpoint",
+        }
+    }
+}
+
 /// The outcome of a [`Task`].
 #[derive(Debug)]
 pub struct Done(pub(crate) io::Result<Outcome>);

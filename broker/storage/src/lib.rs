@@ -24,6 +24,7 @@
 
 mod ages;
 mod archive;
+mod check;
 mod checkpoint;
 mod compaction;
 mod damage;
@@ -41,8 +42,9 @@ mod store;
 mod tail;
 
 pub use archive::{Archive, Done, Task};
+pub use check::check_files;
 pub use damage::Damage;
-pub use disk::{Disk, File, Folder, SimDisk};
+pub use disk::{Disk, File, Folder, Overlay, SimDisk};
 pub use error::Error;
 pub use journal::{Commit, Journal, Written};
 pub use limits::Limits;

@@ -19,6 +19,7 @@ use crate::{Archive, Damage, Disk, Error, Found, Journal, Limits, ProducerState,
 
 /// While this file exists, the folder has never held anything.
 const CREATING: &str = "creating";
+pub(crate) const SET_ASIDE_PREFIX: &str = "damaged-";
 /// How far past a final checkpoint to look for commits. Each start begins with small ones.
 const CLEAN_SEARCH_BYTES: u64 = 256 << 10;
 
@@ -189,7 +190,7 @@ fn unpack(packer: &mut Packer, pack: &[u8]) -> io::Result<Vec<u8>> {
     Ok(batches)
 }
 
-fn is_ours(name: &str) -> bool {
+pub(crate) fn is_ours(name: &str) -> bool {
     name == CREATING || name == journal::NAME || checkpoint::NAMES.contains(&name) || is_numbered(name)
 }
 
@@ -199,7 +200,7 @@ fn is_numbered(name: &str) -> bool {
     stem.is_some_and(|stem| stem.split('-').all(|number| number.parse::<u64>().is_ok()))
 }
 
-fn read_checkpoints(disk: &dyn Disk, files: &Files) -> Result<[Option<Checkpoint>; 2], Error> {
+pub(crate) fn read_checkpoints(disk: &dyn Disk, files: &Files) -> Result<[Option<Checkpoint>; 2], Error> {
     let read = |name: &str| match files.get(name) {
         Some(&bytes) => Checkpoint::read(&*open_as_flushed(disk, name)?, bytes),
         None => Ok(None),
@@ -210,7 +211,7 @@ fn read_checkpoints(disk: &dyn Disk, files: &Files) -> Result<[Option<Checkpoint
 /// Makes an empty store. Files that have lost both checkpoints are set aside, since nothing says what they hold.
 fn create(disk: &dyn Disk, files: &Files, limits: &Limits) -> io::Result<()> {
     if !files.is_empty() && !files.contains_key(CREATING) {
-        let prefix = format!("damaged-{:08x}-", fastrand::u32(..));
+        let prefix = format!("{SET_ASIDE_PREFIX}{:08x}-", fastrand::u32(..));
         log::error!("both checkpoints are damaged: starting empty, with the old files kept as {prefix}*");
         files.keys().try_for_each(|name| disk.rename(name, &format!("{prefix}{name}")))?;
         disk.flush()?;

@@ -1,11 +1,13 @@
 //! All that storage asks of a filesystem.
 
 mod folder;
+mod overlay;
 mod sim;
 
 use std::io;
 
 pub use folder::Folder;
+pub use overlay::Overlay;
 pub use sim::SimDisk;
 
 /// The unit in which a medium may tear. A page that holds flushed data is never written again while it is needed.

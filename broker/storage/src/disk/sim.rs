@@ -62,9 +62,20 @@ impl SimDisk {
         Arc::new(Mount { disk: self.clone(), mount: state.mount })
     }
 
-    /// Makes everything fail after this many more operations, or lifts that.
-    pub fn fail_after(&self, operations: Option<u64>) {
-        self.state().operations_left = operations;
+    /// Makes everything fail after this many more operations.
+    pub fn fail_after(&self, operations: u64) {
+        self.state().operations_left = Some(operations);
+    }
+
+    /// Whether those operations have run out.
+    pub fn has_failed(&self) -> bool {
+        self.state().operations_left == Some(0)
+    }
+
+    /// Calls off any failure, and keeps the cache: it was the process that died, not the power.
+    pub fn repair(&self) {
+        let mut state = self.state();
+        (state.operations_left, state.fail_next_flush) = (None, false);
     }
 
     /// Fails the next flush of a file as Linux does: its writes stay in the cache but will never reach the medium.

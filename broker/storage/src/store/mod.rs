@@ -158,7 +158,7 @@ impl Store {
         let fits_disk = is_internal || !self.is_disk_full();
         if fits_memory && fits_disk && self.unsent_bytes + bytes <= self.limits.commit_bytes {
             Room::Ready
-        } else if (!fits_disk || !fits_memory && self.space.is_refusing) && self.space.garbage_bytes == 0 {
+        } else if (!fits_disk || !fits_memory && self.space.is_refusing) && !self.is_freeing_space() {
             Room::Full
         } else {
             Room::Wait

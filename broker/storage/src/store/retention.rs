@@ -128,6 +128,13 @@ impl Store {
         self.disk_bytes() + self.spill_margin_bytes() > self.space.ceiling_bytes
     }
 
+    /// Whether files are about to be deleted, or will be once their log's task ends.
+    pub(super) fn is_freeing_space(&self) -> bool {
+        let mut busy_logs = self.busy_logs.iter().filter_map(|id| self.state.logs.get(id));
+        self.space.garbage_bytes > 0
+            || busy_logs.any(|log| log.segments.first().is_some_and(|first| first.offsets.end <= log.start))
+    }
+
     pub(super) fn discard(&mut self, log: LogId, segment: &Segment) {
         self.space.garbage_bytes += segment.disk_bytes();
         self.space.doomed.push((segment.name(log), segment.disk_bytes()));
