@@ -1,14 +1,16 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod parts;
 mod resident;
 mod settings;
 mod volatile;
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use async_signal::{Signal, Signals};
 use dormouse_base::Memory;
 use dormouse_net::Listener;
@@ -19,6 +21,7 @@ use smol::LocalExecutor;
 use smol::future::FutureExt;
 use smol::stream::StreamExt;
 
+use self::parts::Parts;
 pub use self::settings::Args;
 
 pub fn run(args: Args) -> Result<()> {
@@ -47,11 +50,16 @@ pub fn run(args: Args) -> Result<()> {
         .context("cannot raise the limit on open files")?;
 
     let folder = Folder::create(&data_dir).with_context(in_folder)?;
-    let executor = LocalExecutor::new();
+    let executor = Rc::new(LocalExecutor::new());
     smol::block_on(executor.run(serve(args, folder, &data_dir, &executor)))
 }
 
-async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExecutor<'static>) -> Result<()> {
+async fn serve(
+    args: Args,
+    folder: Folder,
+    data_dir: &Path,
+    executor: &Rc<LocalExecutor<'static>>,
+) -> Result<()> {
     let mut signals = Signals::new([Signal::Term, Signal::Int])?;
     let kafka = bind(args.listen, "--listen")?;
     let devices = args.device_listen.0.map(|address| bind(address, "--device-listen")).transpose()?;
@@ -71,25 +79,29 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
     resident::release_start_up_code()
         .unwrap_or_else(|error| log::debug!("start-up code stays resident: {error}"));
 
-    let device_service = async {
-        let listener = or_never(devices).await;
+    let mut parts = Parts::new(executor);
+    if let Some(listener) = devices {
         log::info!("listening for devices on {}", listener.local_addr());
-        Err(anyhow!(dormouse_bridge::serve(node.clone(), listener, executor).await)
-            .context("the device listener failed"))
-    };
-    let kafka_service = async {
-        log::info!("listening for Kafka clients on {}", kafka.local_addr());
-        Err(anyhow!(dormouse_server::serve(node.clone(), kafka, args.advertise, executor).await)
-            .context("the Kafka listener failed"))
-    };
-    let uplink = args.upstream.map(|upstream| executor.spawn(dormouse_uplink::run(node.clone(), upstream)));
-    let uplink = async { match or_never(uplink).await.await.context("the uplink cannot go on")? {} };
-    let failure = async {
-        Err(anyhow!(node.failed().await).context("stopping, so that a restart can recover what was flushed"))
-    };
-    let signal = async { signals.next().await.transpose().map(drop).context("cannot wait for signals") };
+        let (node, executor) = (node.clone(), executor.clone());
+        parts.start("the device listener failed", async move {
+            Err(dormouse_bridge::serve(node, listener, &executor).await)
+        });
+    }
+    if let Some(upstream) = args.upstream {
+        parts.start("the uplink cannot go on", dormouse_uplink::run(node.clone(), upstream));
+    }
+    log::info!("listening for Kafka clients on {}", kafka.local_addr());
+    let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
+    parts.start("the Kafka listener failed", async move {
+        Err(dormouse_server::serve(server_node, kafka, args.advertise, &server_executor).await)
+    });
+    parts.start("stopping, so that a restart can recover what was flushed", async move {
+        Err(watched.failed().await)
+    });
 
-    let outcome = failure.or(signal).or(device_service).or(kafka_service).or(uplink).await;
+    let signal = executor
+        .spawn(async move { signals.next().await.transpose().map(drop).context("cannot wait for signals") });
+    let outcome = signal.or(parts.first_failure()).await;
     let stopped = node.stop().await;
     outcome?;
     stopped?;
@@ -100,11 +112,4 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
 fn bind(address: SocketAddr, flag: &str) -> Result<Listener> {
     Listener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another address with {flag}"))
-}
-
-async fn or_never<T>(part: Option<T>) -> T {
-    match part {
-        Some(part) => part,
-        None => std::future::pending().await,
-    }
 }

@@ -1,13 +1,14 @@
 //! An accepted connection.
 
 use std::future::poll_fn;
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use rustix::net::sockopt;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 
 use crate::reactor::{Direction, Reactor, Readiness};
 
@@ -49,7 +50,10 @@ impl Socket {
 
     /// Reads into `buffer`, which must not be empty. Zero means that the peer has finished.
     pub async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = when_ready(&self.readiness.read, || (&self.stream).read(buffer)).await?;
+        let count = when_ready(&self.readiness.read, || {
+            recv(&self.stream, &mut *buffer, RecvFlags::empty()).map(|(count, _)| count)
+        })
+        .await?;
         // A short read emptied the socket, so there is no need to ask again before the next event.
         self.readiness.read.blocked.set(count < buffer.len() && !self.readiness.closed.get());
         Ok(count)
@@ -57,7 +61,7 @@ impl Socket {
 
     /// Writes some of `bytes`.
     pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        when_ready(&self.readiness.write, || (&self.stream).write(bytes)).await
+        when_ready(&self.readiness.write, || send(&self.stream, bytes, SendFlags::NOSIGNAL)).await
     }
 
     /// Writes all of `bytes`.
@@ -79,14 +83,14 @@ impl Socket {
 
 fn when_ready(
     direction: &Direction,
-    mut attempt: impl FnMut() -> io::Result<usize>,
+    mut attempt: impl FnMut() -> Result<usize, Errno>,
 ) -> impl Future<Output = io::Result<usize>> {
     poll_fn(move |context| {
         while !direction.blocked.get() {
             match attempt() {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => direction.blocked.set(true),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return Poll::Ready(result),
+                Err(Errno::AGAIN) => direction.blocked.set(true),
+                Err(Errno::INTR) => {}
+                result => return Poll::Ready(result.map_err(Into::into)),
             }
         }
         direction.park(context)

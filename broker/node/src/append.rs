@@ -1,6 +1,9 @@
 //! Writing to a partition, and waiting for the write to be safe.
 
+use std::future::poll_fn;
 use std::ops::Range;
+use std::rc::Rc;
+use std::task::Poll;
 use std::time::Instant;
 
 use dormouse_base::{LeaderEpoch, Offset, ProducerId, throttled};
@@ -31,18 +34,19 @@ impl Pending {
 
     /// Waits until the high watermark has passed the records, and returns the offset of the first.
     /// That happens within the commit interval, or by the time given to [`Node::commit_by`].
-    pub async fn committed_in_time(&self) -> Result<Offset, Error> {
-        loop {
+    pub fn committed_in_time(&self) -> impl Future<Output = Result<Offset, Error>> {
+        poll_fn(|context| {
             // Under another leader, these offsets may come to hold other records.
             if self.partition.leader_epoch()? != self.epoch {
-                return Err(Error::NotLeader);
+                return Poll::Ready(Err(Error::NotLeader));
             }
             if self.partition.high_watermark() >= self.offsets.end {
-                return Ok(self.offsets.start);
+                return Poll::Ready(Ok(self.offsets.start));
             }
             self.node.check_running()?;
-            self.partition.changed().await;
-        }
+            self.partition.wake_appender(context.waker());
+            Poll::Pending
+        })
     }
 
     /// The partition that the records went to.
@@ -105,6 +109,10 @@ impl Node {
         self.store().producers_in_memory()
     }
 
+    pub(crate) fn has_waiting_appends(&self) -> bool {
+        Rc::strong_count(&self.0.waiting_appends) > 1
+    }
+
     async fn append_in_order(
         &self,
         partition: &Partition,
@@ -116,7 +124,7 @@ impl Node {
         }
         let mut batch = Some(batch);
         // The gateway's own records have a reserve, and do not queue behind users'.
-        if (partition.is_internal() || self.0.append_turn.try_lock().is_some())
+        if (partition.is_internal() || !self.has_waiting_appends())
             && let Attempt::Done(pending) = self.try_append(partition, &mut batch, order)?
         {
             return Ok(pending);
@@ -132,6 +140,7 @@ impl Node {
         order: Order,
     ) -> Result<Pending, Error> {
         let bytes = batch.as_ref().map_or(0, |batch| batch.batch().bytes().len());
+        let _waiting = self.0.waiting_appends.clone();
         let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.lock().await) };
         loop {
             match self.try_append(partition, &mut batch, order)? {

@@ -198,7 +198,7 @@ impl Node {
                     self.0.partitions.borrow_mut().remove(&log).inspect(Partition::mark_deleted);
                     self.store_mut().remove(log);
                 }
-                self.commit_in_time();
+                self.commit_by(std::time::Instant::now());
             }
         }
         self.0.topics_changed.notify(usize::MAX);

@@ -1,6 +1,6 @@
 //! Runs storage: one thread for the journal, one for the archive, and a task that feeds both from the store.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use smol::Timer;
 use smol::channel::{self, Receiver, Sender};
 use smol::future::FutureExt;
 
+use crate::gather::Gather;
 use crate::{Error, Node, Partition};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,6 +44,7 @@ pub(crate) struct Driver {
     last_vain_sweep: Cell<Option<Instant>>,
     /// When the changes that are waiting must go to the journal.
     deadline: Cell<Option<Instant>>,
+    gather: RefCell<Gather>,
 }
 
 impl Driver {
@@ -76,6 +78,7 @@ impl Driver {
                 last_sweep,
                 last_vain_sweep: Cell::new(None),
                 deadline: Cell::new(None),
+                gather: RefCell::default(),
             },
             outcomes,
         ))
@@ -96,6 +99,9 @@ impl Node {
     /// Has what is waiting flushed no later than `deadline`, or as soon after as the journal is free.
     pub fn commit_by(&self, deadline: Instant) {
         let driver = &self.0.driver;
+        if self.has_waiting_appends() {
+            driver.wake.notify(1);
+        }
         if driver.deadline.get().is_none_or(|earlier| deadline < earlier) {
             driver.deadline.set(Some(deadline));
             // The driver runs after the tasks that are ready now, so their records share this flush.
@@ -103,14 +109,13 @@ impl Node {
         }
     }
 
-    /// Has what is waiting flushed within the commit interval of the last flush.
+    /// Has an append flushed within the commit interval of the last flush.
     pub(crate) fn commit_in_time(&self) {
-        let interval = if self.store().unsent_bytes() < AMPLE_BYTES {
-            self.0.config.commit_interval
-        } else {
-            Duration::ZERO
-        };
-        self.commit_by(self.0.driver.last_commit.get() + interval);
+        let driver = &self.0.driver;
+        if driver.gather.borrow_mut().appended() || self.store().unsent_bytes() >= AMPLE_BYTES {
+            driver.wake.notify(1);
+        }
+        self.commit_by(driver.last_commit.get() + self.0.config.commit_interval);
     }
 
     pub(crate) async fn read_cold(&self, read: ColdRead) -> Result<Found, Error> {
@@ -179,7 +184,12 @@ impl Node {
             }
             let woken = driver.wake.listen();
             let idle = woken.or(async { _ = (&mut timer).await });
-            let outcome = async { outcomes.recv().await.ok() }.or(async { Some(idle.await).and(None) }).await;
+            let outcome = async { outcomes.recv().await.ok() }
+                .or(async {
+                    idle.await;
+                    None
+                })
+                .await;
             outcome.into_iter().for_each(|outcome| self.take(outcome));
         }
     }
@@ -195,11 +205,19 @@ impl Node {
         if now >= driver.last_commit.get() + QUIET {
             store.seal();
         }
-        let later = driver.deadline.get().filter(|&deadline| deadline > now && store.unsent_bytes() > 0);
+        let due = driver
+            .deadline
+            .get()
+            .map(|deadline| driver.gather.borrow().held_until().map_or(deadline, |held| held.max(deadline)));
+        // When there is no room, waiting for more appends would be in vain.
+        let is_worth_waiting =
+            (1..AMPLE_BYTES).contains(&store.unsent_bytes()) && !self.has_waiting_appends();
+        let later = due.filter(|&due| due > now && is_worth_waiting);
         if later.is_none() {
             if let Some(commit) = store.take_commit() {
                 driver.commits.try_send(commit).ok();
                 driver.last_commit.set(now);
+                driver.gather.borrow_mut().commit_started();
             }
             driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
         }
@@ -217,6 +235,8 @@ impl Node {
         let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
         match outcome {
             Outcome::Commit(written) => {
+                let (driver, now) = (&self.0.driver, Instant::now());
+                driver.gather.borrow_mut().commit_ended(now, now - driver.last_commit.get());
                 for log in store.commit_done(written) {
                     partitions.get(&log).inspect(|partition| partition.advance(store.span(log)));
                 }

@@ -28,6 +28,7 @@ mod check;
 mod controller;
 mod driver;
 mod error;
+mod gather;
 mod node;
 mod pace;
 mod partition;

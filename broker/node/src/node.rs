@@ -67,6 +67,8 @@ pub(crate) struct Shared {
     pub(crate) failed: Event,
     /// Held by the first append that waits for room, so that small ones cannot starve a large one.
     pub(crate) append_turn: Mutex<()>,
+    /// Each append that waits holds a clone.
+    pub(crate) waiting_appends: Rc<()>,
     pub(crate) refused_firsts: RefCell<RefusedFirsts>,
 
     pub(crate) metadata: RefCell<Metadata>,
@@ -108,6 +110,7 @@ impl Node {
             storage_progress: Event::new(),
             failed: Event::new(),
             append_turn: Mutex::new(()),
+            waiting_appends: Rc::new(()),
             refused_firsts: RefCell::default(),
             metadata: RefCell::default(),
             partitions: RefCell::new([(METADATA_LOG, commands.clone())].into()),

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
+use std::task::Waker;
 
 use dormouse_base::{LeaderEpoch, LogId, NodeId, Offset};
 use dormouse_cluster::{Leadership, TopicSettings};
@@ -70,6 +71,8 @@ struct PartitionState {
     mirrored: Cell<Option<Offset>>,
     is_deleted: Cell<bool>,
     changed: Event,
+    /// Tasks that wait for an append. Unlike a listener, a place here costs no allocation.
+    appenders: RefCell<Vec<Waker>>,
 }
 
 impl Partition {
@@ -102,6 +105,7 @@ impl Partition {
             mirrored: Cell::new((is_mirrored && settings.is_some()).then_some(Offset(0))),
             is_deleted: Cell::default(),
             changed: Event::new(),
+            appenders: RefCell::default(),
         }))
     }
 
@@ -194,7 +198,18 @@ impl Partition {
         self.notify();
     }
 
+    /// Wakes a task at the next change. The list cannot grow for long, since a flush is due.
+    pub(crate) fn wake_appender(&self, waker: &Waker) {
+        let mut appenders = self.0.appenders.borrow_mut();
+        if !appenders.last().is_some_and(|last| last.will_wake(waker)) {
+            appenders.push(waker.clone());
+        }
+    }
+
     pub(crate) fn notify(&self) {
+        let mut appenders = self.0.appenders.borrow_mut();
+        appenders.drain(..).for_each(Waker::wake);
+        appenders.shrink_to(8);
         self.0.changed.notify(usize::MAX);
     }
 }

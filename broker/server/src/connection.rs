@@ -4,15 +4,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::rc::Rc;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use dormouse_base::throttled;
 use dormouse_net::Socket;
 use dormouse_net::client::Address;
 use dormouse_node::{Node, Pace};
-use event_listener::Event;
 use kafka_protocol::messages::ApiKey;
 use smol::future::{FutureExt, yield_now};
 
@@ -35,8 +36,8 @@ pub(crate) struct Connection {
     waiting: RefCell<VecDeque<Produced>>,
     /// Those waiting, and the one being answered.
     unanswered: Cell<usize>,
-    queued: Event,
-    answered: Event,
+    /// The reader, while it waits for answers.
+    reader: Cell<Option<Waker>>,
 }
 
 pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Address>>) {
@@ -48,8 +49,7 @@ pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Addres
         fetch_turn: Cell::new(0),
         waiting: RefCell::default(),
         unanswered: Cell::new(0),
-        queued: Event::new(),
-        answered: Event::new(),
+        reader: Cell::new(None),
     };
     match connection.read_requests().or(connection.answer_produced()).await {
         Ok(()) => {}
@@ -75,7 +75,6 @@ impl Connection {
                 if let Some(produced) = produce::read(self, head, &mut input).await? {
                     self.waiting.borrow_mut().push_back(produced);
                     self.unanswered.set(self.unanswered.get() + 1);
-                    self.queued.notify(1);
                 }
             } else {
                 self.wait_for_answers(0).await;
@@ -93,22 +92,28 @@ impl Connection {
 
     async fn answer_produced(&self) -> Result<(), Fault> {
         loop {
-            let Some(produced) = self.waiting.borrow_mut().pop_front() else {
-                self.waiting.borrow_mut().shrink_to(4);
-                self.queued.listen().await;
-                continue;
-            };
+            // It needs no waker: only the reader adds to the queue, and this is polled straight after it.
+            let produced =
+                poll_fn(|_| self.waiting.borrow_mut().pop_front().map_or(Poll::Pending, Poll::Ready)).await;
             produced.answer(&self.socket).await?;
             self.pace.answered(Instant::now());
             self.unanswered.set(self.unanswered.get() - 1);
-            self.answered.notify(1);
+            if self.unanswered.get() == 0 {
+                self.waiting.borrow_mut().shrink_to(4);
+            }
+            self.reader.take().into_iter().for_each(Waker::wake);
         }
     }
 
-    async fn wait_for_answers(&self, unanswered: usize) {
-        while self.unanswered.get() > unanswered {
+    /// Waits until no more than `unanswered` are left.
+    fn wait_for_answers(&self, unanswered: usize) -> impl Future<Output = ()> {
+        poll_fn(move |context| {
+            if self.unanswered.get() <= unanswered {
+                return Poll::Ready(());
+            }
             self.node.commit_by(Instant::now());
-            self.answered.listen().await;
-        }
+            self.reader.set(Some(context.waker().clone()));
+            Poll::Pending
+        })
     }
 }

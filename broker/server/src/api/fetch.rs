@@ -131,7 +131,10 @@ impl Fetch {
                 }
             });
             let tick = async { Timer::at(self.deadline.min(now + TICK)).await >= self.deadline };
-            let hang_up = async { Some(connection.socket.closed().await).is_some() };
+            let hang_up = async {
+                connection.socket.closed().await;
+                true
+            };
             is_last_look = change.or(hang_up).or(tick).await;
         }
     }

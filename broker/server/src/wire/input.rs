@@ -66,17 +66,18 @@ impl<'a> Input<'a> {
     }
 
     /// Buffers the next `bytes` of the request, or as many as it has or the buffer holds.
+    #[inline]
     pub(crate) async fn want(&mut self, bytes: usize) -> Result<(), Fault> {
         let bytes = bytes.min(self.left_bytes).min(BUFFER_BYTES);
-        if self.end - self.start >= bytes {
-            return Ok(());
-        }
+        if self.end - self.start >= bytes { Ok(()) } else { Box::pin(self.fill(bytes)).await }
+    }
+
+    async fn fill(&mut self, bytes: usize) -> Result<(), Fault> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
         let wanted = bytes - self.end;
         self.end +=
-            Box::pin(read_at_least(self.socket, &mut self.buffer[self.end..], wanted, self.grant.as_ref()))
-                .await?;
+            read_at_least(self.socket, &mut self.buffer[self.end..], wanted, self.grant.as_ref()).await?;
         Ok(())
     }
 
@@ -89,11 +90,11 @@ impl<'a> Input<'a> {
     }
 
     pub(crate) fn i16(&mut self) -> Result<i16, Fault> {
-        Ok(i16::from_be_bytes(*self.take(2)?.first_chunk().ok_or(CUT_SHORT)?))
+        self.take(2).map(|bytes| i16::from_be_bytes([bytes[0], bytes[1]]))
     }
 
     pub(crate) fn i32(&mut self) -> Result<i32, Fault> {
-        Ok(i32::from_be_bytes(*self.take(4)?.first_chunk().ok_or(CUT_SHORT)?))
+        self.take(4).map(|bytes| i32::from_be_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]))
     }
 
     /// The length of a string. Null is empty.
@@ -133,18 +134,25 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
+    #[inline]
     pub(crate) async fn skip_tagged_fields(&mut self) -> Result<(), Fault> {
-        if self.is_flexible {
-            self.want(5).await?;
-            let count = self.varint()?;
-            if count > 64 {
-                return Err(Fault::Malformed("it has too many tagged fields"));
-            }
-            for _ in 0..count {
-                self.want(10).await?;
-                let (_tag, length) = (self.varint()?, self.varint()?);
-                self.skip(self.check_length(length)?).await?;
-            }
+        match self.buffered() {
+            _ if !self.is_flexible => Ok(()),
+            [0, ..] => self.take(1).map(drop),
+            _ => Box::pin(self.skip_each_tagged_field()).await,
+        }
+    }
+
+    async fn skip_each_tagged_field(&mut self) -> Result<(), Fault> {
+        self.want(5).await?;
+        let count = self.varint()?;
+        if count > 64 {
+            return Err(Fault::Malformed("it has too many tagged fields"));
+        }
+        for _ in 0..count {
+            self.want(10).await?;
+            let (_tag, length) = (self.varint()?, self.varint()?);
+            self.skip(self.check_length(length)?).await?;
         }
         Ok(())
     }
@@ -155,17 +163,18 @@ impl<'a> Input<'a> {
 
     fn varint(&mut self) -> Result<i64, Fault> {
         let mut rest = self.buffered();
-        let value =
-            varint::take_unsigned(&mut rest).and_then(|value| u32::try_from(value).ok()).ok_or(CUT_SHORT)?;
+        let Some(value) = varint::take_unsigned(&mut rest).and_then(|value| u32::try_from(value).ok()) else {
+            return Err(CUT_SHORT);
+        };
         self.take(self.buffered().len() - rest.len())?;
         Ok(value.into())
     }
 
     fn check_length(&self, length: i64) -> Result<usize, Fault> {
-        let length = usize::try_from(if length == -1 { 0 } else { length }).ok();
-        length
-            .filter(|&length| length <= self.left_bytes)
-            .ok_or(Fault::Malformed("a length does not fit in it"))
+        match usize::try_from(if length == -1 { 0 } else { length }) {
+            Ok(length) if length <= self.left_bytes => Ok(length),
+            _ => Err(Fault::Malformed("a length does not fit in it")),
+        }
     }
 }
 
