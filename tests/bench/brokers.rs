@@ -1,7 +1,7 @@
 //! The brokers that are compared, and their settings.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::ValueEnum;
 use dormouse_harness::{Client, Gateway, Kafka};
@@ -21,12 +21,7 @@ pub enum Contender {
 /// Each flush blocks an I/O thread, so Kafka gets one for every partition of the fleet.
 const FLUSHING: [&str; 2] = ["log.flush.interval.messages=1", "num.io.threads=32"];
 
-pub struct Broker {
-    server: Server,
-    folder: PathBuf,
-}
-
-enum Server {
+pub enum Broker {
     Dormouse(Gateway),
     Kafka(Kafka),
 }
@@ -34,31 +29,33 @@ enum Server {
 impl Broker {
     /// Starts a broker with no data, in a folder of its own inside `folder`.
     pub fn start(contender: Contender, dormouse: &Path, folder: &Path) -> Self {
-        let server = match contender {
-            Contender::Dormouse => Server::Dormouse(Gateway::new_in(dormouse, folder).started()),
-            Contender::Kafka => Server::Kafka(Kafka::start_in(folder, &[])),
-            Contender::KafkaFlushing => Server::Kafka(Kafka::start_in(folder, &FLUSHING)),
-        };
-        Self { server, folder: folder.to_owned() }
+        match contender {
+            Contender::Dormouse => Self::Dormouse(Gateway::new_in(dormouse, folder).started()),
+            Contender::Kafka => Self::Kafka(Kafka::start_in(folder, &[])),
+            Contender::KafkaFlushing => Self::Kafka(Kafka::start_in(folder, &FLUSHING)),
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
-        match &self.server {
-            Server::Dormouse(gateway) => gateway.address(),
-            Server::Kafka(kafka) => kafka.address(),
+        match self {
+            Self::Dormouse(gateway) => gateway.address(),
+            Self::Kafka(kafka) => kafka.address(),
         }
     }
 
     pub fn process_id(&self) -> u32 {
-        match &self.server {
-            Server::Dormouse(gateway) => gateway.process().id(),
-            Server::Kafka(kafka) => kafka.process().id(),
+        match self {
+            Self::Dormouse(gateway) => gateway.process().id(),
+            Self::Kafka(kafka) => kafka.process().id(),
         }
     }
 
-    /// A folder on the filesystem that holds its data.
+    /// The folder that holds its data.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        match self {
+            Self::Dormouse(gateway) => gateway.folder(),
+            Self::Kafka(kafka) => kafka.folder(),
+        }
     }
 
     /// Where the next record of each partition will go.

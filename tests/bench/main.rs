@@ -11,21 +11,23 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use dormouse_harness::{Client, Reading};
+use dormouse_harness::{Client, Reading, memory_mib};
 use dormouse_records::Codec;
 
 use crate::brokers::{Broker, Contender};
+use crate::fleet::Shape;
 use crate::meter::Sample;
 use crate::report::Report;
 
 const TOPIC: &str = "readings";
 const GENERATED_READINGS: usize = 20_000;
+const PASSES: u16 = 10;
 
 /// Runs the same workloads against Dormouse and Apache Kafka (which tests/install-peers fetches).
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench workloads --")]
 struct Options {
-    /// A JSON Lines file whose lines are sent [default: generated office readings]
+    /// A JSON Lines file of office readings [default: generated office readings]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     /// A folder on the SD card, for the fleet workloads [default: the same as --disk]
@@ -66,15 +68,34 @@ enum Workload {
     Fleet,
     /// The same, sent by the franz-go client
     FleetFranz,
+    /// The fleet, with no keys
+    FleetUnkeyed,
+    /// The fleet, over 1,000 partitions
+    FleetWide,
+    /// 50 connections that each send one reading a second
+    Trickle,
     /// One batching producer, then one consumer
     Bulk,
     /// The same, compressed by the producer
     BulkZstd,
 }
 
+impl Workload {
+    /// The fleet that it is, unless it is a bulk workload.
+    fn fleet(self) -> Option<Shape> {
+        match self {
+            Self::Fleet | Self::FleetFranz => Some(Shape::FLEET),
+            Self::FleetUnkeyed => Some(Shape { is_keyed: false, ..Shape::FLEET }),
+            Self::FleetWide => Some(Shape { partitions: 1_000, ..Shape::FLEET }),
+            Self::Trickle => Some(Shape { senders: 50, every: Some(Duration::from_secs(1)), ..Shape::FLEET }),
+            Self::Bulk | Self::BulkZstd => None,
+        }
+    }
+}
+
 fn main() {
     let options = Options::parse();
-    let lines = Reading::lines(options.data.as_deref(), GENERATED_READINGS);
+    let lines = Reading::shifted(&Reading::lines(options.data.as_deref(), GENERATED_READINGS), PASSES);
     let mut report = Report::default();
     for &workload in &options.workloads {
         for &contender in &options.brokers {
@@ -92,23 +113,21 @@ fn measure(
     contender: Contender,
     report: &mut Report,
 ) {
-    let (folder, partitions) = match workload {
-        Workload::Fleet | Workload::FleetFranz => {
-            (options.card.as_ref().unwrap_or(&options.disk), fleet::PARTITIONS)
-        }
-        Workload::Bulk | Workload::BulkZstd => (&options.disk, bulk::PARTITIONS),
+    let (folder, partitions) = match workload.fleet() {
+        Some(shape) => (options.card.as_ref().unwrap_or(&options.disk), shape.partitions),
+        None => (&options.disk, bulk::PARTITIONS),
     };
     let broker = Broker::start(contender, &options.binary, folder);
     sleep(Duration::from_secs(1));
-    let idle_mib = meter::memory_mib(broker.process_id(), "VmRSS");
+    let idle_mib = memory_mib(broker.process_id(), "VmRSS");
     Client::connect(broker.address()).create_topic(TOPIC, partitions);
 
     for round in 0..options.warm_ups + options.repeats {
-        let samples: Vec<(&str, Sample)> = match workload {
-            Workload::Fleet => vec![("", fleet::run(&broker, lines, options.fleet_time))],
-            Workload::FleetFranz => vec![("", fleet::run_on_franz(&broker, lines, options.fleet_time))],
-            Workload::Bulk => bulk::run(&broker, lines, options.bulk_records, Codec::None),
-            Workload::BulkZstd => bulk::run(&broker, lines, options.bulk_records, Codec::Zstd),
+        let samples: Vec<(&str, Sample)> = match (workload, workload.fleet()) {
+            (Workload::FleetFranz, _) => vec![("", fleet::run_on_franz(&broker, lines, options.fleet_time))],
+            (_, Some(shape)) => vec![("", fleet::run(&broker, shape, lines, options.fleet_time))],
+            (Workload::BulkZstd, _) => bulk::run(&broker, lines, options.bulk_records, Codec::Zstd),
+            (_, None) => bulk::run(&broker, lines, options.bulk_records, Codec::None),
         };
         for (phase, sample) in samples {
             let (row, broker_name) = (name_of(workload) + phase, name_of(contender));

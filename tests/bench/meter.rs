@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use dormouse_harness::{folder_bytes, memory_mib};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use rustix::fs::{major, minor, syncfs};
@@ -16,7 +17,9 @@ pub struct Sample {
     pub records_per_second: f64,
     pub cpu_us_per_record: f64,
     pub p99_ms: f64,
+    pub slowest_ms: f64,
     pub peak_mib: f64,
+    pub stored_bytes_per_record: f64,
     /// `None` where the folder is not directly on a block device.
     pub device_bytes_per_record: Option<f64>,
     /// Of one core. Near 100, the load generator was the limit.
@@ -28,6 +31,7 @@ pub struct Meter<'a> {
     broker: &'a Broker,
     generator_id: u32,
     device_bytes: Option<u64>,
+    stored_bytes: u64,
     broker_cpu: Duration,
     generator_cpu: Duration,
     started: Instant,
@@ -42,6 +46,7 @@ impl<'a> Meter<'a> {
             broker,
             generator_id,
             device_bytes: device_bytes_written(broker.folder()),
+            stored_bytes: folder_bytes(broker.folder()),
             broker_cpu: cpu_time(broker.process_id()),
             generator_cpu: cpu_time(generator_id),
             started: Instant::now(),
@@ -55,6 +60,7 @@ impl<'a> Meter<'a> {
         let generator_cpu = cpu_time(self.generator_id) - self.generator_cpu;
         let peak_mib = memory_mib(self.broker.process_id(), "VmHWM");
         let device_bytes = device_bytes_written(self.broker.folder()).zip(self.device_bytes);
+        let stored_bytes = folder_bytes(self.broker.folder()).saturating_sub(self.stored_bytes);
         move |records, mut latencies| {
             let records = records as f64;
             latencies.sort_unstable();
@@ -62,7 +68,9 @@ impl<'a> Meter<'a> {
                 records_per_second: records / seconds,
                 cpu_us_per_record: broker_cpu.as_secs_f64() * 1e6 / records,
                 p99_ms: latencies[latencies.len() * 99 / 100].as_secs_f64() * 1e3,
+                slowest_ms: latencies[latencies.len() - 1].as_secs_f64() * 1e3,
                 peak_mib,
+                stored_bytes_per_record: stored_bytes as f64 / records,
                 device_bytes_per_record: device_bytes
                     .map(|(after, before)| (after - before) as f64 / records),
                 generator_cpu_percent: generator_cpu.as_secs_f64() * 100.0 / seconds,
@@ -74,13 +82,6 @@ impl<'a> Meter<'a> {
 /// User and system time of all threads.
 fn cpu_time(process_id: u32) -> Duration {
     clock_getcpuclockid(Pid::from_raw(process_id as i32)).and_then(|clock| clock.now()).unwrap().into()
-}
-
-/// A line of the process's status, such as `VmRSS`.
-pub fn memory_mib(process_id: u32, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{process_id}/status")).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 /// All bytes ever written to the device under `folder`. Flushes first, so that lazy writers are charged too.

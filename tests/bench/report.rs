@@ -26,10 +26,10 @@ impl Report {
         self.rows.sort_by(|a, b| a.workload.cmp(&b.workload));
         println!("\nMedians, with half the range of the rounds after the ±.\n");
         println!(
-            "| Workload | Broker | Records/s | CPU µs a record | p99 ms | Idle MiB | Peak MiB \
-             | Device bytes a record | Generator CPU % |"
+            "| Workload | Broker | Records/s | CPU µs a record | p99 ms | Slowest ms | Idle MiB | Peak MiB \
+             | Stored bytes a record | Device bytes a record | Generator CPU % |"
         );
-        println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
+        println!("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
         for row in &self.rows {
             let cells = [
                 row.workload.clone(),
@@ -37,8 +37,10 @@ impl Report {
                 row.with_spread(|sample| sample.records_per_second),
                 row.with_spread(|sample| sample.cpu_us_per_record),
                 row.with_spread(|sample| sample.p99_ms),
+                rounded(row.samples.iter().map(|sample| sample.slowest_ms).fold(0.0, f64::max)),
                 rounded(row.idle_mib),
                 row.median(|sample| Some(sample.peak_mib)),
+                row.median(|sample| Some(sample.stored_bytes_per_record)),
                 row.median(|sample| sample.device_bytes_per_record),
                 row.median(|sample| Some(sample.generator_cpu_percent)),
             ];

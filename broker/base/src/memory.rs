@@ -39,7 +39,7 @@ impl Memory {
         let share = |sixty_fourths: usize| total_bytes / 64 * sixty_fourths;
         let lanes = |main| Lanes { main: Budget::new(share(main)), express: Budget::new(share(1)) };
         Self {
-            sessions: Budget::new(share(9)),
+            sessions: Budget::new(share(14)),
             uplink: Budget::new(share(8)),
             storage_bytes: share(14),
             requests: lanes(4),
@@ -56,6 +56,11 @@ impl Memory {
     /// [request's](Self::for_request) grant may be held while waiting, so the two pools cannot deadlock.
     pub async fn for_payload(&self, bytes: usize) -> Grant {
         self.payloads.take(bytes).await
+    }
+
+    /// How large a payload could be had without waiting.
+    pub fn free_payload_bytes(&self) -> usize {
+        if self.payloads.main.is_contended() { 0 } else { self.payloads.main.free_bytes() }
     }
 }
 

@@ -49,6 +49,7 @@ pub fn run(args: Args) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
         .context("cannot raise the limit on open files")?;
 
+    resident::share_one_heap();
     let folder = Folder::create(&data_dir).with_context(in_folder)?;
     let executor = Rc::new(LocalExecutor::new());
     smol::block_on(executor.run(serve(args, folder, &data_dir, &executor)))
@@ -76,9 +77,6 @@ async fn serve(
         .with_context(|| format!("cannot open the data folder {data_dir:?}"))?;
     log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
 
-    resident::release_start_up_code()
-        .unwrap_or_else(|error| log::debug!("start-up code stays resident: {error}"));
-
     let mut parts = Parts::new(executor);
     if let Some(listener) = devices {
         log::info!("listening for devices on {}", listener.local_addr());
@@ -98,6 +96,8 @@ async fn serve(
     parts.start("stopping, so that a restart can recover what was flushed", async move {
         Err(watched.failed().await)
     });
+
+    parts.start("cannot release memory", resident::release_when_idle(node.clone()));
 
     let signal = executor
         .spawn(async move { signals.next().await.transpose().map(drop).context("cannot wait for signals") });

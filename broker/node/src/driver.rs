@@ -31,10 +31,12 @@ type ArchiveJob = Box<dyn FnOnce(&mut Archive) + Send>;
 pub(crate) enum Outcome {
     Commit(Written),
     Task(Done),
+    Rested,
 }
 
 pub(crate) struct Driver {
-    commits: Sender<Commit>,
+    /// `None` lets the journal rest.
+    commits: Sender<Option<Commit>>,
     jobs: Sender<ArchiveJob>,
     outbox: Sender<Outcome>,
     wake: Event,
@@ -45,6 +47,10 @@ pub(crate) struct Driver {
     /// When the changes that are waiting must go to the journal.
     deadline: Cell<Option<Instant>>,
     gather: RefCell<Gather>,
+    /// When records were last written, or read from disk.
+    last_use: Cell<Instant>,
+    is_idle: Cell<bool>,
+    idle: Event,
 }
 
 impl Driver {
@@ -57,7 +63,10 @@ impl Driver {
         let journal_outbox = outbox.clone();
         thread::Builder::new().name("journal".into()).spawn(move || {
             while let Ok(commit) = journal_inbox.recv_blocking() {
-                journal_outbox.try_send(Outcome::Commit(journal.write(commit))).ok();
+                match commit {
+                    Some(commit) => _ = journal_outbox.try_send(Outcome::Commit(journal.write(commit))),
+                    None => journal.rest(),
+                }
             }
         })?;
         thread::Builder::new().name("archive".into()).spawn(move || {
@@ -79,6 +88,9 @@ impl Driver {
                 last_vain_sweep: Cell::new(None),
                 deadline: Cell::new(None),
                 gather: RefCell::default(),
+                last_use: Cell::new(now),
+                is_idle: Cell::new(false),
+                idle: Event::new(),
             },
             outcomes,
         ))
@@ -88,6 +100,11 @@ impl Driver {
         self.commits.close();
         self.jobs.close();
         self.wake.notify(1);
+    }
+
+    fn note_use(&self, now: Instant) {
+        self.last_use.set(now);
+        self.is_idle.set(false);
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -107,6 +124,11 @@ impl Node {
             // The driver runs after the tasks that are ready now, so their records share this flush.
             driver.wake.notify(1);
         }
+    }
+
+    /// Completes when the node has had no work for a while, and has let go of its buffers.
+    pub async fn fell_idle(&self) {
+        self.0.driver.idle.listen().await;
     }
 
     /// Has an append flushed within the commit interval of the last flush.
@@ -135,6 +157,7 @@ impl Node {
         &self,
         ask: impl FnOnce(&mut Archive) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
+        self.0.driver.note_use(Instant::now());
         let (reply, answer) = channel::bounded(1);
         let job = move |archive: &mut Archive| {
             if !reply.is_closed() {
@@ -205,6 +228,9 @@ impl Node {
         if now >= driver.last_commit.get() + QUIET {
             store.seal();
         }
+        if now >= driver.last_use.get() + QUIET && !driver.is_idle.get() && store.shed_memory() {
+            self.fall_idle();
+        }
         let due = driver
             .deadline
             .get()
@@ -213,15 +239,19 @@ impl Node {
         let is_worth_waiting =
             (1..AMPLE_BYTES).contains(&store.unsent_bytes()) && !self.has_waiting_appends();
         let later = due.filter(|&due| due > now && is_worth_waiting);
+        if store.unsent_bytes() > 0 {
+            driver.note_use(now);
+        }
         if later.is_none() {
             if let Some(commit) = store.take_commit() {
-                driver.commits.try_send(commit).ok();
+                driver.commits.try_send(Some(commit)).ok();
                 driver.last_commit.set(now);
                 driver.gather.borrow_mut().commit_started();
             }
             driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
         }
         if let Some(task) = store.take_task() {
+            driver.is_idle.set(false);
             let outbox = driver.outbox.clone();
             driver
                 .jobs
@@ -229,6 +259,18 @@ impl Node {
                 .ok();
         }
         later.into_iter().fold(driver.last_sweep.get() + SWEEP_INTERVAL, Instant::min)
+    }
+
+    fn fall_idle(&self) {
+        let driver = &self.0.driver;
+        let outbox = driver.outbox.clone();
+        driver.is_idle.set(true);
+        driver.commits.try_send(None).ok();
+        let rest = move |archive: &mut Archive| {
+            archive.rest();
+            outbox.try_send(Outcome::Rested).ok();
+        };
+        driver.jobs.try_send(Box::new(rest)).ok();
     }
 
     fn take(&self, outcome: Outcome) {
@@ -242,6 +284,7 @@ impl Node {
                 }
             }
             Outcome::Task(done) => store.task_done(done),
+            Outcome::Rested => _ = self.0.driver.idle.notify(usize::MAX),
         }
         if store.failure().is_some() {
             partitions.values().for_each(Partition::notify);

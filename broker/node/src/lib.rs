@@ -40,7 +40,7 @@ mod tests;
 
 pub use append::Pending;
 pub use check::{Report, check};
-pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
+pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, MAX_TOPICS, Refusal, TopicSettings};
 pub use dormouse_storage::ProducerState;
 pub use error::Error;
 pub use node::{Config, Node};

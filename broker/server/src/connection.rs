@@ -70,15 +70,18 @@ impl Connection {
         let mut count = 0_u32;
         while input.next_request().await? {
             let head = Head::read(&mut input).await?;
+            let allowance_bytes = head.allowance_bytes(input.left_bytes())?;
+            self.wait_for_answers(if head.key == ApiKey::Produce { MAX_UNANSWERED - 1 } else { 0 }).await;
+            // A peer that only announces a request gets no memory for it.
+            input.want(input.left_bytes()).await?;
+            input.grant = Some(self.node.memory().for_request(allowance_bytes).await);
+            // Handlers are boxed, so that an idle connection does not have room for them.
             if head.key == ApiKey::Produce {
-                self.wait_for_answers(MAX_UNANSWERED - 1).await;
-                if let Some(produced) = produce::read(self, head, &mut input).await? {
+                if let Some(produced) = Box::pin(produce::read(self, head, &mut input)).await? {
                     self.waiting.borrow_mut().push_back(produced);
                     self.unanswered.set(self.unanswered.get() + 1);
                 }
             } else {
-                self.wait_for_answers(0).await;
-                // Boxed, so that an idle connection does not have room for every handler.
                 Box::pin(api::answer(self, head, &mut input)).await?;
             }
             count = count.wrapping_add(1);
@@ -93,7 +96,7 @@ impl Connection {
     async fn answer_produced(&self) -> Result<(), Fault> {
         loop {
             // It needs no waker: only the reader adds to the queue, and this is polled straight after it.
-            let produced =
+            let mut produced =
                 poll_fn(|_| self.waiting.borrow_mut().pop_front().map_or(Poll::Pending, Poll::Ready)).await;
             produced.answer(&self.socket).await?;
             self.pace.answered(Instant::now());

@@ -150,6 +150,11 @@ impl Archive {
         Ok(LoadedProducer { wanted, state, is_damaged: entries.is_none() })
     }
 
+    /// Frees its buffers until they are needed again.
+    pub fn rest(&mut self) {
+        self.packer = Packer::default();
+    }
+
     pub(crate) fn salt(&self) -> Salt {
         self.salt
     }

@@ -102,6 +102,11 @@ impl Journal {
         Written { position: self.try_write(commit, &mut packs), packs }
     }
 
+    /// Frees its buffers until they are needed again.
+    pub fn rest(&mut self) {
+        (self.packer, self.buffer) = Default::default();
+    }
+
     fn try_write(&mut self, mut commit: Commit, packs: &mut Vec<(LogId, Offset, Pack)>) -> io::Result<u64> {
         let lengths = commit.changes.iter_mut().filter_map(|change| match change {
             Change::AppendLarge { bytes, .. } => Some(bytes),

@@ -9,7 +9,8 @@ use dormouse_records::{Batch, BatchBuilder, Batches, Codec, Header, sequence_aft
 pub struct Producer(dormouse_records::Producer);
 
 impl Producer {
-    pub(crate) fn new(id: i64) -> Self {
+    /// The producer with this id, at its start. Brokers take any id, given out or not.
+    pub fn new(id: i64) -> Self {
         Self(dormouse_records::Producer { id: ProducerId(id), epoch: 0, base_sequence: 0 })
     }
 
@@ -76,7 +77,8 @@ pub struct Record {
 }
 
 impl Record {
-    pub(crate) fn decode_all(fetched: &[u8]) -> Vec<Self> {
+    /// The records of fetched batches.
+    pub fn decode_all(fetched: &[u8]) -> Vec<Self> {
         let text = |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned();
         let mut decoded = Vec::new();
         for batch in Batches::new(fetched) {

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
@@ -19,6 +19,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, Str
 use crate::{PATIENCE, Producer, Record, wait_until};
 
 const PRODUCE_VERSION: i16 = 9;
+const FETCH_VERSION: i16 = 12;
 /// What Kafka's own consumer asks for.
 const FETCH_BYTES_PER_PARTITION: i32 = 1 << 20;
 
@@ -87,7 +88,23 @@ impl Client {
 
     /// Creates a topic, and waits until each partition serves.
     pub fn create_topic(&mut self, topic: &str, partitions: i32) {
-        let wanted = CreatableTopic::default().with_name(name(topic)).with_num_partitions(partitions);
+        self.create_topic_with(topic, partitions, &[]);
+    }
+
+    /// Like [`Client::create_topic`], with these settings.
+    pub fn create_topic_with(
+        &mut self,
+        topic: &str,
+        partitions: i32,
+        settings: &[(&'static str, &'static str)],
+    ) {
+        let setting = |&(name, value): &(&'static str, &'static str)| {
+            CreatableTopicConfig::default().with_name(name.into()).with_value(Some(value.into()))
+        };
+        let wanted = CreatableTopic::default()
+            .with_name(name(topic))
+            .with_num_partitions(partitions)
+            .with_configs(settings.iter().map(setting).collect());
         let request = CreateTopicsRequest::default().with_topics(vec![wanted.with_replication_factor(1)]);
         assert_eq!(self.call(&request, 5).topics[0].error_code.err(), None, "creating {topic}");
         for partition in 0..partitions {
@@ -116,13 +133,16 @@ impl Client {
 
     /// Sends each batch to its partition, with `acks=all`, and does not wait.
     pub fn send_batches(&mut self, topic: &str, batches: impl IntoIterator<Item = (i32, Bytes)>) {
+        self.send(&Self::produce_request(topic, batches), PRODUCE_VERSION);
+    }
+
+    /// The request that [`Client::send_batches`] sends.
+    pub fn produce_request(topic: &str, batches: impl IntoIterator<Item = (i32, Bytes)>) -> ProduceRequest {
         let data =
             |(index, batch)| PartitionProduceData::default().with_index(index).with_records(Some(batch));
         let topic = TopicProduceData::default().with_name(name(topic));
         let topic = topic.with_partition_data(batches.into_iter().map(data).collect());
-        let request =
-            ProduceRequest::default().with_acks(-1).with_timeout_ms(30_000).with_topic_data(vec![topic]);
-        self.send(&request, PRODUCE_VERSION);
+        ProduceRequest::default().with_acks(-1).with_timeout_ms(30_000).with_topic_data(vec![topic])
     }
 
     /// Waits for the answer to the oldest [`Client::send_batches`]: the first error, or the first batch's offset.
@@ -143,8 +163,19 @@ impl Client {
 
     /// The offset after the last record that consumers can see.
     pub fn end_offset(&mut self, topic: &str, partition: i32) -> Result<i64, ResponseError> {
-        let latest = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(-1);
-        let topic = ListOffsetsTopic::default().with_name(name(topic)).with_partitions(vec![latest]);
+        self.offset_at(topic, partition, -1)
+    }
+
+    /// The first offset at or after a time. The time -2 asks for the first offset of all.
+    pub fn offset_at(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        timestamp_ms: i64,
+    ) -> Result<i64, ResponseError> {
+        let wanted =
+            ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp_ms);
+        let topic = ListOffsetsTopic::default().with_name(name(topic)).with_partitions(vec![wanted]);
         let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
         let answer = &self.call(&request, 6).topics[0].partitions[0];
         answer.error_code.err().map_or(Ok(answer.offset), Err)
@@ -156,6 +187,12 @@ impl Client {
         topic: &str,
         positions: impl IntoIterator<Item = (i32, i64)>,
     ) -> Vec<(i32, Bytes)> {
+        self.send_fetch(topic, positions);
+        self.fetched()
+    }
+
+    /// Asks for records, and does not wait.
+    pub fn send_fetch(&mut self, topic: &str, positions: impl IntoIterator<Item = (i32, i64)>) {
         let from = |(partition, offset)| {
             let wanted = FetchPartition::default().with_partition(partition).with_fetch_offset(offset);
             wanted.with_partition_max_bytes(FETCH_BYTES_PER_PARTITION)
@@ -164,7 +201,16 @@ impl Client {
         let topic = topic.with_partitions(positions.into_iter().map(from).collect());
         let request =
             FetchRequest::default().with_max_wait_ms(500).with_min_bytes(1).with_topics(vec![topic]);
-        let answers = self.call(&request, 12).responses.into_iter().flat_map(|topic| topic.partitions);
+        self.send(&request, FETCH_VERSION);
+    }
+
+    /// Waits for the answer to the oldest [`Client::send_fetch`].
+    pub fn fetched(&mut self) -> Vec<(i32, Bytes)> {
+        let answers = self
+            .receive::<FetchRequest>(FETCH_VERSION)
+            .responses
+            .into_iter()
+            .flat_map(|topic| topic.partitions);
         let batches = answers.map(|answer| {
             assert_eq!(answer.error_code.err(), None, "fetching partition {}", answer.partition_index);
             (answer.partition_index, answer.records.unwrap_or_default())

@@ -40,7 +40,7 @@ pub struct Kafka {
     link: Link,
     direct_port: Port,
     _other_ports: [Port; 2],
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Kafka {
@@ -80,7 +80,7 @@ impl Kafka {
         let mut process = Process::spawn(java(&options, "kafka.Kafka").arg(&file), "");
         process.wait_for_log("Kafka Server started");
         let [direct_port, other_ports @ ..] = ports;
-        Self { process, link, direct_port, _other_ports: other_ports, _folder: folder }
+        Self { process, link, direct_port, _other_ports: other_ports, folder }
     }
 
     /// The address for clients that no outage should touch.
@@ -91,6 +91,11 @@ impl Kafka {
     /// The way in for clients that should suffer outages.
     pub fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// The folder that holds its data.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     /// The running process.

@@ -13,6 +13,7 @@ mod port;
 mod process;
 mod readings;
 mod sensors;
+mod usage;
 mod wait;
 
 pub use batch::{Producer, Record};
@@ -25,4 +26,5 @@ pub use outages::Outages;
 pub use port::Port;
 pub use process::{Outcome, Process, run};
 pub use readings::Reading;
+pub use usage::{folder_bytes, memory_mib};
 pub use wait::{PATIENCE, wait_until};

@@ -72,6 +72,26 @@ impl Reading {
         devices
     }
 
+    /// The `lines`, `passes` times over. Each pass has its own device, times and levels, so no compressor finds a copy.
+    pub fn shifted(lines: &[String], passes: u16) -> Vec<String> {
+        let readings: Vec<_> = lines.iter().map(|line| Self::from_json(line)).collect();
+        let shift = |reading: &Self, pass: u16| {
+            let level = |value: f32, step: f32| ((value + step * f32::from(pass)) * 100.0).round() / 100.0;
+            Self {
+                device: format!("office-{}", pass + 1),
+                ts: reading.ts + i64::from(pass) * 1_400_017_000,
+                temperature: level(reading.temperature, 0.13),
+                humidity: level(reading.humidity, 0.37),
+                light: level(reading.light, 1.1),
+                co2: level(reading.co2, 7.3),
+                occupied: reading.occupied,
+            }
+        };
+        (0..passes)
+            .flat_map(|pass| readings.iter().map(move |reading| shift(reading, pass).to_json()))
+            .collect()
+    }
+
     /// The lines of the JSON Lines `file`, or `count` generated ones if there is none.
     pub fn lines(file: Option<&Path>, count: usize) -> Vec<String> {
         let Some(file) = file else {

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use dormouse_base::{Grant, Offset};
+use dormouse_base::Offset;
 use dormouse_node::{Error, Node, Partition};
 use dormouse_records::{Header, MAX_BATCH_BYTES};
 use kafka_protocol::ResponseError as Code;
@@ -12,18 +12,18 @@ use kafka_protocol::messages::FetchRequest;
 use smol::Timer;
 use smol::future::FutureExt;
 
-use super::Call;
+use super::{Call, HANDLER_BYTES};
 use crate::codes::{Denial, led_partition};
 use crate::connection::Connection;
 use crate::fault::Fault;
 use crate::wire::Output;
 
-/// A response takes no more partitions once it holds this much, whatever the client allows.
+/// A response takes no more partitions once it holds this much, whatever the client allows. Under pressure, less.
 const RESPONSE_BYTES: usize = 1 << 20;
 /// What one partition costs while its fetch waits, and in the response.
 const PARTITION_BYTES: usize = 256;
-/// How often a waiting fetch looks whether others need its memory.
-const TICK: Duration = Duration::from_secs(1);
+/// The longest wait when memory is short.
+const PRESSED_WAIT: Duration = Duration::from_millis(100);
 
 /// A request, in the little that must be kept while it waits.
 struct Fetch {
@@ -50,13 +50,23 @@ pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
     let connection = call.connection;
     let mut fetch = Fetch::new(&connection.node, call.decode()?);
     let names_bytes: usize = fetch.topics.iter().map(|(name, _)| 2 * name.len() + 64).sum();
-    let bookkeeping_bytes = names_bytes + (fetch.partitions.len() + 4) * PARTITION_BYTES;
-    call.grant.shrink_to(bookkeeping_bytes);
-
-    let records_bytes = fetch.wait(connection, &call.grant).await;
+    let bookkeeping_bytes = names_bytes + fetch.partitions.len() * PARTITION_BYTES + HANDLER_BYTES;
+    // It may wait as long as it likes with memory that no other request is waiting for.
+    match connection.node.memory().sessions.try_take(bookkeeping_bytes) {
+        Some(grant) => call.grant = grant,
+        None => {
+            call.grant.shrink_to(bookkeeping_bytes);
+            fetch.deadline = fetch.deadline.min(Instant::now() + PRESSED_WAIT);
+        }
+    }
+    let ready_bytes = fetch.wait(connection).await;
+    let is_pressed = connection.node.memory().free_payload_bytes() < RESPONSE_BYTES + MAX_BATCH_BYTES / 2;
+    let response_bytes = if is_pressed { RESPONSE_BYTES / 8 } else { RESPONSE_BYTES };
+    // The last partition that is read can overshoot by a batch.
+    let records_bytes = ready_bytes.min(response_bytes + MAX_BATCH_BYTES);
     let mut grant = call.reserve(bookkeeping_bytes + records_bytes).await;
     drop(call.grant);
-    fetch.read(connection, records_bytes).await;
+    fetch.read(connection, response_bytes, records_bytes).await;
     fetch
         .into_response(call.head.correlation_id, call.head.version)
         .send(&connection.socket, &mut grant)
@@ -96,8 +106,8 @@ impl Fetch {
         fetch
     }
 
-    /// Waits until there is enough to send, an error, or no more time. Returns the memory that the records need.
-    async fn wait(&mut self, connection: &Connection, grant: &Grant) -> usize {
+    /// Waits until there is enough to send, an error, or no more time. Returns how much there is.
+    async fn wait(&mut self, connection: &Connection) -> usize {
         let mut is_last_look = self.partitions.is_empty();
         loop {
             let (mut ready_bytes, mut is_on_disk) = (0, false);
@@ -110,42 +120,39 @@ impl Fetch {
                     Err(code) => (wanted.partition, is_last_look) = (Err(code), true),
                 }
             }
-            let now = Instant::now();
-            if is_on_disk
-                || is_last_look
-                || ready_bytes >= self.min_bytes
-                || now >= self.deadline
-                || grant.is_wanted()
+            if is_on_disk || is_last_look || ready_bytes >= self.min_bytes || Instant::now() >= self.deadline
             {
-                // The last partition that is read can overshoot by a batch.
-                return if is_on_disk { usize::MAX } else { ready_bytes }
-                    .min(RESPONSE_BYTES + MAX_BATCH_BYTES);
+                return if is_on_disk { usize::MAX } else { ready_bytes };
             }
             let mut changes: Vec<_> =
                 self.partitions.iter().flat_map(|wanted| &wanted.partition).map(Partition::changed).collect();
             let change = poll_fn(|context| {
                 if changes.iter_mut().any(|change| change.poll(context).is_ready()) {
-                    Poll::Ready(false)
+                    Poll::Ready(())
                 } else {
                     Poll::Pending
                 }
             });
-            let tick = async { Timer::at(self.deadline.min(now + TICK)).await >= self.deadline };
-            let hang_up = async {
-                connection.socket.closed().await;
+            let end = connection.socket.closed().or(async { _ = Timer::at(self.deadline).await });
+            is_last_look = async {
+                change.await;
+                false
+            }
+            .or(async {
+                end.await;
                 true
-            };
-            is_last_look = change.or(hang_up).or(tick).await;
+            })
+            .await;
         }
     }
 
-    /// Reads up to `allowance_bytes`. More may have arrived since they were counted.
-    async fn read(&mut self, connection: &Connection, allowance_bytes: usize) {
+    /// Reads about `response_bytes`, and never past `allowance_bytes`, though more may have arrived meanwhile.
+    async fn read(&mut self, connection: &Connection, response_bytes: usize, allowance_bytes: usize) {
         let (count, mut total_bytes) = (self.partitions.len(), 0);
         // Kafka fills a response in the request's order. Only our own, lower limit makes turns necessary.
-        let first = if self.max_bytes > RESPONSE_BYTES { connection.fetch_turn.take() } else { 0 };
+        let first = if self.max_bytes > response_bytes { connection.fetch_turn.take() } else { 0 };
         for position in (0..count).map(|step| (first + step) % count) {
-            if total_bytes >= RESPONSE_BYTES - RESPONSE_BYTES / 8 {
+            if total_bytes >= response_bytes - response_bytes / 8 {
                 connection.fetch_turn.set(position);
                 break;
             }
@@ -158,7 +165,7 @@ impl Fetch {
             }
             match connection
                 .node
-                .read(partition, wanted.offset, limit_bytes.min(RESPONSE_BYTES - total_bytes))
+                .read(partition, wanted.offset, limit_bytes.min(response_bytes - total_bytes))
                 .await
             {
                 // A response's first batch is sent whatever the client's limits, or it could never get past it.

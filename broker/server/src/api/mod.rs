@@ -35,6 +35,8 @@ const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeProducers, 0..=0),
 ];
+/// A handler's future, with what it allocates in order to wait.
+const HANDLER_BYTES: usize = 2 << 10;
 const FIRST_PRODUCE_VERSION: i16 = 3;
 
 /// A request's header.
@@ -47,6 +49,16 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    /// The memory that serving a request of `size` takes, beside its batches or its response.
+    pub(crate) fn allowance_bytes(&self, size: usize) -> Result<usize, Fault> {
+        Ok(HANDLER_BYTES
+            + if self.key == ApiKey::Produce {
+                produce::allowance_bytes(size)
+            } else {
+                wire::decoding_bytes(size)?
+            })
+    }
+
     pub(crate) async fn read(input: &mut Input<'_>) -> Result<Self, Fault> {
         input.want(10).await?;
         let (key, version, correlation_id) = (input.i16()?, input.i16()?, input.i32()?);
@@ -92,7 +104,7 @@ impl Call<'_> {
         response: M,
         reserved: Option<Grant>,
     ) -> Result<(), Fault> {
-        let output = Output::of(self.head.correlation_id, &response, self.head.version)?;
+        let mut output = Output::of(self.head.correlation_id, &response, self.head.version)?;
         drop(response);
         self.grant = reserved.unwrap_or(self.grant);
         output.send(&self.connection.socket, &mut self.grant).await
@@ -101,12 +113,12 @@ impl Call<'_> {
 
 /// Reads and answers any request but Produce.
 pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Input<'_>) -> Result<(), Fault> {
-    let size = input.left_bytes();
-    let allowance_bytes = wire::decoding_bytes(size)?;
-    // A peer that only announces a request gets no memory for it.
-    input.want(size).await?;
-    let grant = connection.node.memory().for_request(allowance_bytes).await;
-    let call = Call { connection, head, body: input.bytes(size, &grant).await?.into(), grant };
+    let call = Call {
+        connection,
+        head,
+        body: input.bytes(input.left_bytes(), None).await?.into(),
+        grant: input.finish(),
+    };
     match head.key {
         ApiKey::Fetch => fetch::fetch(call).await,
         ApiKey::ListOffsets => Box::pin(offsets::list_offsets(call)).await,

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use dormouse_base::{Grant, throttled};
 use dormouse_net::Socket;
-use dormouse_node::{Error, MAX_PARTITIONS, Partition, Pending, Topic};
+use dormouse_node::{Error, MAX_PARTITIONS, MAX_TOPICS, Partition, Pending, Topic};
 use dormouse_records::{Codec, MAX_BATCH_BYTES, ValidBatch};
 use kafka_protocol::ResponseError as Code;
 use smol::future::yield_now;
 
-use super::Head;
+use super::{HANDLER_BYTES, Head};
 use crate::codes::{Denial, led_partition};
 use crate::connection::Connection;
 use crate::fault::Fault;
@@ -18,7 +18,7 @@ use crate::wire::{Input, Output};
 const FIRST_ZSTD_VERSION: i16 = 7;
 const MAX_TOPIC_NAME_BYTES: usize = 249;
 /// What keeping track of one topic or partition costs, its place in the response included.
-const PART_BYTES: usize = 320;
+const PART_BYTES: usize = 192;
 /// A request may have one part for each this many of its bytes, and a few more. A batch alone is larger.
 const MIN_PART_WIRE_BYTES: usize = 32;
 /// Checking a batch of this size takes long enough that other connections should have a turn.
@@ -39,6 +39,14 @@ enum Part {
     EndOfTopic,
 }
 
+pub(super) fn allowance_bytes(size: usize) -> usize {
+    max_parts(size) * PART_BYTES
+}
+
+fn max_parts(size: usize) -> usize {
+    (size / MIN_PART_WIRE_BYTES).min(MAX_TOPICS + MAX_PARTITIONS) + 4
+}
+
 /// Reads a request and appends its batches. Nothing is returned when the client wants no answer.
 pub(crate) async fn read(
     connection: &Connection,
@@ -46,11 +54,7 @@ pub(crate) async fn read(
     input: &mut Input<'_>,
 ) -> Result<Option<Produced>, Fault> {
     let node = &connection.node;
-    let max_parts = (input.left_bytes() / MIN_PART_WIRE_BYTES).min(2 * MAX_PARTITIONS) + 4;
-    // A peer that only announces a request gets no memory for it.
-    input.want(input.left_bytes()).await?;
-    input.grant = Some(node.memory().for_request(max_parts * PART_BYTES).await);
-
+    let max_parts = max_parts(input.left_bytes());
     let transactional_id_bytes = input.string_length()?;
     input.skip(transactional_id_bytes).await?;
     input.want(11).await?;
@@ -67,7 +71,7 @@ pub(crate) async fn read(
             .checked_sub(partition_count + 1)
             .ok_or(Fault::Malformed("it names too many partitions"))?;
         if let Some(grant) = input.grant.as_mut().filter(|_| topics_left == 0) {
-            grant.shrink_to((max_parts - parts_left) * PART_BYTES);
+            grant.shrink_to(HANDLER_BYTES + (max_parts - parts_left) * PART_BYTES);
         }
         let topic = name.as_ref().ok().cloned();
         parts.push(Part::Topic { name, partition_count });
@@ -88,12 +92,13 @@ pub(crate) async fn read(
     input.skip(input.left_bytes()).await?;
     node.commit_by(connection.pace.sent(Instant::now()));
 
-    let grant = input.grant.take().filter(|_| acks != 0);
+    let mut grant = input.finish();
+    grant.shrink_to((max_parts - parts_left + 1) * PART_BYTES);
     if acks == 0 && parts.iter().any(|part| matches!(part, Part::Partition { outcome: Err(_), .. })) {
         // Closing the connection is the only way to tell it.
         return Err(Fault::Unacknowledged);
     }
-    Ok(grant.map(|grant| Produced { head, is_flexible: input.is_flexible, topic_count, parts, grant }))
+    Ok((acks != 0).then_some(Produced { head, is_flexible: input.is_flexible, topic_count, parts, grant }))
 }
 
 async fn read_topic(
@@ -127,7 +132,7 @@ async fn append(
         Err(denial) => return input.skip(batch_bytes).await.map(|()| Err(denial)),
     };
     let grant = connection.node.memory().for_payload(batch_bytes).await;
-    let batch = ValidBatch::new(input.bytes(batch_bytes, &grant).await?);
+    let batch = ValidBatch::new(input.bytes(batch_bytes, Some(&grant)).await?);
     let codec = batch.as_ref().ok().and_then(|batch| batch.batch().header().codec().ok());
     let outcome = match batch {
         Ok(_) if codec == Some(Codec::Zstd) && head.version < FIRST_ZSTD_VERSION => {
@@ -155,7 +160,7 @@ fn refuse(connection: &Connection, partition: &Partition, error: dormouse_record
 
 impl Produced {
     /// Waits until the batches are safe, and only then says so.
-    pub(crate) async fn answer(mut self, socket: &Socket) -> Result<(), Fault> {
+    pub(crate) async fn answer(&mut self, socket: &Socket) -> Result<(), Fault> {
         let (version, mut output) =
             (self.head.version, Output::new(self.head.correlation_id, self.is_flexible));
         output.length(Some(self.topic_count));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dormouse_net::FORCE_TAG;
-use dormouse_node::{Error, Node, TopicSettings};
+use dormouse_node::{Error, MAX_TOPICS, Node, TopicSettings};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -22,7 +22,6 @@ const SET_ON_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
 /// What one topic's result costs, with its settings or its reason.
 const RESULT_BYTES: usize = 1536;
-const MAX_TOPICS_PER_REQUEST: usize = 1024;
 
 pub(super) async fn create_topics(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, node) = (call.decode::<CreateTopicsRequest>()?, &call.connection.node);
@@ -141,7 +140,7 @@ pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
 }
 
 fn results_bytes(topic_count: usize) -> Result<usize, Fault> {
-    if topic_count > MAX_TOPICS_PER_REQUEST {
+    if topic_count > MAX_TOPICS {
         Err(Fault::Malformed("it names more than 1,024 topics"))
     } else {
         Ok(topic_count * RESULT_BYTES)

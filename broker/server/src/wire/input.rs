@@ -65,6 +65,11 @@ impl<'a> Input<'a> {
         self.left_bytes
     }
 
+    /// Takes the request's grant back.
+    pub(crate) fn finish(&mut self) -> Grant {
+        self.grant.take().expect("a request is read with a grant")
+    }
+
     /// Buffers the next `bytes` of the request, or as many as it has or the buffer holds.
     #[inline]
     pub(crate) async fn want(&mut self, bytes: usize) -> Result<(), Fault> {
@@ -77,7 +82,8 @@ impl<'a> Input<'a> {
         (self.start, self.end) = (0, self.end - self.start);
         let wanted = bytes - self.end;
         self.end +=
-            read_at_least(self.socket, &mut self.buffer[self.end..], wanted, self.grant.as_ref()).await?;
+            read_at_least(self.socket, &mut self.buffer[self.end..], wanted, [self.grant.as_ref(), None])
+                .await?;
         Ok(())
     }
 
@@ -109,8 +115,8 @@ impl<'a> Input<'a> {
         self.check_length(length)
     }
 
-    /// The next `bytes`, in a buffer that `grant` pays for.
-    pub(crate) async fn bytes(&mut self, bytes: usize, grant: &Grant) -> Result<Vec<u8>, Fault> {
+    /// The next `bytes`, in a buffer that `grant` or the request's own pays for.
+    pub(crate) async fn bytes(&mut self, bytes: usize, grant: Option<&Grant>) -> Result<Vec<u8>, Fault> {
         let buffered = self.buffered().len();
         if bytes <= buffered {
             return Ok(self.take(bytes)?.to_vec());
@@ -118,7 +124,13 @@ impl<'a> Input<'a> {
         let mut whole = vec![0; bytes];
         whole[..buffered].copy_from_slice(self.take(buffered)?);
         self.left_bytes = self.left_bytes.checked_sub(bytes - buffered).ok_or(CUT_SHORT)?;
-        Box::pin(read_at_least(self.socket, &mut whole[buffered..], bytes - buffered, Some(grant))).await?;
+        Box::pin(read_at_least(
+            self.socket,
+            &mut whole[buffered..],
+            bytes - buffered,
+            [self.grant.as_ref(), grant],
+        ))
+        .await?;
         Ok(whole)
     }
 
@@ -182,7 +194,7 @@ async fn read_at_least(
     socket: &Socket,
     buffer: &mut [u8],
     bytes: usize,
-    grant: Option<&Grant>,
+    grants: [Option<&Grant>; 2],
 ) -> Result<usize, Fault> {
     let filled = Cell::new(0);
     let read = async {
@@ -194,5 +206,5 @@ async fn read_at_least(
         }
         Ok(filled.get())
     };
-    read.or(stall::watch(&filled, grant)).await
+    read.or(stall::watch(&filled, grants)).await
 }

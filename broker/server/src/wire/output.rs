@@ -85,7 +85,7 @@ impl Output {
     }
 
     /// Writes the response. If the peer stops reading, it loses the connection before others lose `grant`'s memory.
-    pub(crate) async fn send(mut self, socket: &Socket, grant: &mut Grant) -> Result<(), Fault> {
+    pub(crate) async fn send(&mut self, socket: &Socket, grant: &mut Grant) -> Result<(), Fault> {
         let bytes = self.earlier.iter().chain([&self.last]).map(Vec::len).sum::<usize>();
         self.earlier.first_mut().unwrap_or(&mut self.last)[..4]
             .copy_from_slice(&(bytes as u32 - 4).to_be_bytes());
@@ -100,10 +100,10 @@ impl Output {
         Box::pin(self.send_slowly(socket, grant)).await
     }
 
-    async fn send_slowly(self, socket: &Socket, grant: &Grant) -> Result<(), Fault> {
+    async fn send_slowly(&mut self, socket: &Socket, grant: &Grant) -> Result<(), Fault> {
         let moved = Cell::new(0);
         let write = async {
-            for part in self.earlier.into_iter().chain([self.last]) {
+            for part in self.earlier.drain(..).chain([std::mem::take(&mut self.last)]) {
                 let mut rest = &part[..];
                 while !rest.is_empty() {
                     let written = socket.write(rest).await?;
@@ -113,7 +113,7 @@ impl Output {
             }
             Ok(())
         };
-        write.or(stall::watch(&moved, Some(grant))).await
+        write.or(stall::watch(&moved, [Some(grant), None])).await
     }
 
     fn raw(&mut self, bytes: &[u8]) -> &mut Self {

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const MIN_BYTES_PER_TICK: usize = 16 << 10;
 
 /// Fails when a transfer that has `moved` so many bytes has had long enough. It sets no timer until it is polled.
-pub(super) async fn watch<T>(moved: &Cell<usize>, grant: Option<&Grant>) -> Result<T, Fault> {
+pub(super) async fn watch<T>(moved: &Cell<usize>, grants: [Option<&Grant>; 2]) -> Result<T, Fault> {
     let (mut last_bytes, mut last_progress) = (moved.get(), Instant::now());
     for tick in 0.. {
         let now = Timer::after(TICK).await;
@@ -24,7 +24,7 @@ pub(super) async fn watch<T>(moved: &Cell<usize>, grant: Option<&Grant>) -> Resu
             last_progress = now;
         }
         let is_slow = !has_moved || moved.get() < tick * MIN_BYTES_PER_TICK;
-        if is_slow && grant.is_some_and(Grant::is_wanted) || now >= last_progress + PATIENCE {
+        if is_slow && grants.into_iter().flatten().any(Grant::is_wanted) || now >= last_progress + PATIENCE {
             break;
         }
     }

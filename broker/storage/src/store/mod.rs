@@ -69,6 +69,7 @@ pub struct Store {
 
     /// The memory of all tails.
     tail_bytes: usize,
+    is_shedding: bool,
     /// Logs whose tails would fill a block.
     ripe: BTreeSet<LogId>,
     /// Logs that the journal has yet to hear of.
@@ -105,6 +106,7 @@ impl Store {
             failure: None,
             new_damage: state.damage.clone(),
             tail_bytes: 0,
+            is_shedding: false,
             ripe: BTreeSet::new(),
             changed: BTreeSet::new(),
             unsent_bytes: 0,
@@ -155,8 +157,14 @@ impl Store {
         let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
         let fits_producers = is_internal || self.state.producers.len() < self.limits.producers;
         let fits_memory = fits_producers && self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
+        // Small batches are copied several times on their way to the journal, so a commit takes fewer of them.
+        let commit_limit = if bytes < self.limits.large_batch_bytes() {
+            2 * self.limits.block_bytes
+        } else {
+            self.limits.commit_bytes
+        };
         let fits_disk = is_internal || !self.is_disk_full();
-        if fits_memory && fits_disk && self.unsent_bytes + bytes <= self.limits.commit_bytes {
+        if fits_memory && fits_disk && self.unsent_bytes + bytes <= commit_limit {
             Room::Ready
         } else if (!fits_disk || !fits_memory && self.space.is_refusing) && !self.is_freeing_space() {
             Room::Full
@@ -171,6 +179,7 @@ impl Store {
         let offsets = batch.batch().base_offset()..batch.batch().end_offset();
         self.state.offsets_given += (offsets.end - offsets.start) as u64;
         self.unsent_bytes += batch.batch().bytes().len();
+        self.is_shedding = false;
         self.changed.insert(log);
         self.extend(log, batch.into_bytes());
         offsets

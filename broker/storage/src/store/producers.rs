@@ -65,8 +65,12 @@ impl Store {
         self.state.producers.may_have_forgotten(id)
     }
 
+    pub(super) fn producer_target(&self) -> usize {
+        if self.is_shedding { self.limits.shard_entries() } else { self.limits.producers * 7 / 8 }
+    }
+
     pub(super) fn eviction_job(&mut self) -> Option<Job> {
-        if self.space.is_refusing || self.state.producers.len() <= self.limits.producers * 7 / 8 {
+        if self.space.is_refusing || self.state.producers.len() <= self.producer_target() {
             return None;
         }
         let max_entries = self.limits.shard_entries();

@@ -52,6 +52,14 @@ impl Store {
         (self.checkpointing.is_requested, self.checkpointing.is_final) = (true, true);
     }
 
+    /// Until the next append, keeps only a little of the tails and producers in memory. Says whether that is done.
+    pub fn shed_memory(&mut self) -> bool {
+        self.is_shedding = true;
+        let is_light = self.tail_bytes <= self.tail_target_bytes()
+            && self.state.producers.len() <= self.producer_target();
+        self.is_settled() && (is_light || self.space.is_refusing)
+    }
+
     /// Whether everything that was asked for is on disk.
     pub fn is_settled(&self) -> bool {
         let is_busy = self.commit.is_some() || self.has_task || !self.space.deletable.is_empty();
@@ -157,17 +165,21 @@ impl Store {
         }
     }
 
+    fn tail_target_bytes(&self) -> usize {
+        self.limits.tail_bytes / if self.is_shedding { 4 } else { 2 }
+    }
+
     /// Spills the tails that fill a block, and the largest others while memory is short.
     fn spill_job(&mut self) -> Option<Job> {
         if self.space.is_refusing {
             return None;
         }
         let mut chosen: Vec<LogId> = self.ripe.iter().copied().collect();
-        if self.tail_bytes > self.limits.tail_bytes / 2 {
+        if self.tail_bytes > self.tail_target_bytes() {
             let mut largest: Vec<_> =
                 self.state.logs.iter().map(|(&id, log)| (Reverse(log.tail.memory_bytes()), id)).collect();
             largest.sort_unstable();
-            let mut excess_bytes = self.tail_bytes - self.limits.tail_bytes * 7 / 16;
+            let mut excess_bytes = self.tail_bytes - self.tail_target_bytes() * 7 / 8;
             for (Reverse(bytes), id) in largest {
                 chosen.extend((excess_bytes > 0 && !self.ripe.contains(&id)).then_some(id));
                 excess_bytes = excess_bytes.saturating_sub(bytes);

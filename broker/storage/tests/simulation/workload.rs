@@ -175,7 +175,8 @@ impl Run {
                 model.is_being_removed = true;
             }
             984..987 => store.request_checkpoint(),
-            987..990 => store.seal(),
+            987..989 => store.seal(),
+            989 => _ = store.shed_memory(),
             _ => {
                 let from = Offset(self.random.i64(span.start.0.max(span.flushed.0 - 300)..=span.flushed.0));
                 if let Ok(read) = read_all(&mut life.storage, log, from, self.random.usize(1..9_000)) {
