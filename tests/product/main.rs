@@ -2,8 +2,11 @@
 
 mod bad_requests;
 mod commands;
+mod fixture;
+mod kafka_api;
 mod lifecycle;
 mod settings;
+mod storage;
 mod uplink;
 
 use std::process::Command;

@@ -26,6 +26,9 @@ enum Action {
         /// How many partitions it has [default: the broker's]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
         partitions: Option<i32>,
+        /// One of its settings, such as retention.ms=86400000 or cleanup.policy=compact
+        #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
+        config: Vec<(String, String)>,
     },
     /// Show a topic's partitions, leaders and offsets
     Describe {
@@ -36,6 +39,9 @@ enum Action {
     Delete {
         /// The topic's name
         topic: String,
+        /// Delete it even if some records have not been mirrored
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -54,16 +60,17 @@ async fn act(client: &Client, action: Action, out: &mut impl Write) -> anyhow::R
                 writeln!(out, "{}", name.escape_debug())?;
             }
         }
-        Action::Create { topic, partitions } => {
-            let new = NewTopic { name: &topic, partitions, settings: &[] };
+        Action::Create { topic, partitions, config } => {
+            let settings: Vec<_> = config.iter().map(|(name, value)| (&**name, &**value)).collect();
+            let new = NewTopic { name: &topic, partitions, settings: &settings };
             client.create_topic(&new).await.map_err(|error| explain(error, &topic))?;
             // Kafka answers before its brokers know the topic, which the next command may need.
             let count = open_topic(client, &topic, true).await?.partitions.len();
             writeln!(out, "created topic {topic} with {}", partitions_text(count))?;
         }
         Action::Describe { topic } => describe(client, &topic, out).await?,
-        Action::Delete { topic } => {
-            client.delete_topic(&topic).await.map_err(|error| explain(error, &topic))?;
+        Action::Delete { topic, force } => {
+            client.delete_topic(&topic, force).await.map_err(|error| explain(error, &topic))?;
             writeln!(out, "deleted topic {topic}")?;
         }
     }
@@ -97,6 +104,11 @@ async fn describe(client: &Client, name: &str, out: &mut impl Write) -> anyhow::
         ])?;
     }
     Ok(())
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.trim().to_owned(), value.to_owned()))
 }
 
 fn partitions_text(count: usize) -> String {

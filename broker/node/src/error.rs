@@ -27,7 +27,9 @@ pub enum Error {
     #[error("the disk is full of records that may not be deleted yet")]
     DiskFull,
     /// Deleting it would lose records that have not reached the centre.
-    #[error("{0} records have not been mirrored yet")]
+    #[error(
+        "{0} records have not been mirrored yet; wait for the uplink, or lose them with `dormouse topics delete --force`"
+    )]
     StillOwed(i64),
     /// A state table would pass the memory budget, or one write to it the size of a batch.
     #[error("the gateway's own state does not fit in its memory budget")]

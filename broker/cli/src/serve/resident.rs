@@ -15,10 +15,6 @@ pub fn share_one_heap() {
     // SAFETY: it only sets a number, and no other thread has started.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
-        if let Ok(t) = std::env::var("T") {
-            libc::mallopt(libc::M_MMAP_THRESHOLD, t.parse().unwrap());
-            libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
-        }
     }
 }
 

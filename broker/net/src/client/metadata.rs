@@ -56,7 +56,7 @@ pub struct NewTopic<'a> {
     /// How many partitions it has, or `None` for the cluster's default.
     pub partitions: Option<i32>,
     /// Kafka's topic settings, by name.
-    pub settings: &'a [(&'static str, &'static str)],
+    pub settings: &'a [(&'a str, &'a str)],
 }
 
 impl Client {
@@ -96,7 +96,9 @@ impl Client {
     /// Creates a topic. It may take a moment to appear in the metadata.
     pub async fn create_topic(&self, topic: &NewTopic<'_>) -> Result<()> {
         let settings = topic.settings.iter().map(|&(name, value)| {
-            CreatableTopicConfig::default().with_name(name.into()).with_value(Some(value.into()))
+            CreatableTopicConfig::default()
+                .with_name(name.to_owned().into())
+                .with_value(Some(value.to_owned().into()))
         });
         let topic = CreatableTopic::default()
             .with_name(topic_name(topic.name))
@@ -109,10 +111,13 @@ impl Client {
         check(result.error_code, result.error_message.as_ref())
     }
 
-    /// Deletes a topic and its records.
-    pub async fn delete_topic(&self, name: &str) -> Result<()> {
+    /// Deletes a topic and its records. A gateway keeps one that it has yet to mirror, unless `force` is set.
+    pub async fn delete_topic(&self, name: &str, force: bool) -> Result<()> {
         let request = DeleteTopicsRequest::default()
             .with_topic_names(vec![topic_name(name)])
+            .with_unknown_tagged_fields(
+                force.then(|| (crate::FORCE_TAG, Default::default())).into_iter().collect(),
+            )
             .with_timeout_ms(self.broker_timeout_ms());
         let result = self.call_any(&request).await?.responses.pop().ok_or(Error::Unanswered)?;
         check(result.error_code, result.error_message.as_ref())
