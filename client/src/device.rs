@@ -1,14 +1,11 @@
 //! Drives a [`Session`] over a [`Transport`], blocking until the gateway has acknowledged.
 
-use core::fmt;
-
 use postcard_schema::Schema;
 use serde::Serialize;
 
+use crate::error::unless_in_doubt;
+use crate::{Error, NoKey, Protection, QueueError, Session};
 use crate::wire::MAX_REPLY_BYTES;
-use crate::{QueueError, Refusal, Session};
-
-const DEFAULT_PATIENCE_MS: u64 = 30_000;
 
 /// A way to reach the gateway, and a clock. After an error, the next write may use a new connection.
 pub trait Transport {
@@ -25,57 +22,40 @@ pub trait Transport {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
 }
 
-/// Why readings were not all acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Error<E> {
-    /// The reading was not queued. After any other error it was: do not send it again.
-    NotQueued(QueueError),
-    /// Patience ran out; this holds the link's last error. The next call tries the queue again.
-    TimedOut(Option<E>),
-    /// The gateway will not take this device. The next call tries the queue again.
-    Refused(Refusal),
-    /// The queue is empty, but this many of its readings may or may not be stored: the gateway no
-    /// longer knew their session.
-    InDoubt(u32),
+/// Notices when a queue has not moved for too long.
+pub(crate) struct Patience {
+    waiting: u32,
+    pub(crate) since_ms: u64,
 }
 
-impl<E> From<QueueError> for Error<E> {
-    fn from(error: QueueError) -> Self {
-        Self::NotQueued(error)
-    }
-}
+impl Patience {
+    pub(crate) const DEFAULT_MS: u64 = 30_000;
+    pub(crate) const NEW: Self = Self { waiting: 0, since_ms: 0 };
 
-impl<E: fmt::Display> fmt::Display for Error<E> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::NotQueued(error) => error.fmt(f),
-            Self::TimedOut(Some(error)) => write!(f, "cannot reach the gateway: {error}"),
-            Self::TimedOut(None) => f.write_str("the gateway acknowledges nothing: it is silent or full"),
-            Self::Refused(refusal) => write!(f, "the gateway refused the device: {refusal}"),
-            Self::InDoubt(count) => {
-                write!(f, "the gateway lost its data or the topic, leaving {count} reading(s) in doubt")
-            }
+    pub(crate) fn lasts(&mut self, waiting: u32, now_ms: u64, limit_ms: u64) -> bool {
+        if waiting != self.waiting {
+            *self = Self { waiting, since_ms: now_ms };
         }
+        now_ms - self.since_ms <= limit_ms
     }
 }
-
-impl<E: fmt::Debug + fmt::Display> core::error::Error for Error<E> {}
 
 /// Sends readings of type `T` over the transport `L`. [`Session`] explains the two sizes.
-pub struct Device<'a, T: ?Sized, L, const QUEUE: usize = 256, const FRAME: usize = 256> {
-    session: Session<'a, T, QUEUE, FRAME>,
-    transport: L,
+pub struct Device<'a, T: ?Sized, L, const QUEUE: usize = 256, const FRAME: usize = 256, K = NoKey> {
     patience_ms: u64,
+    transport: L,
+    session: Session<'a, T, QUEUE, FRAME, K>,
 }
 
-impl<'a, T, L, const QUEUE: usize, const FRAME: usize> Device<'a, T, L, QUEUE, FRAME>
+impl<'a, T, L, const QUEUE: usize, const FRAME: usize, K> Device<'a, T, L, QUEUE, FRAME, K>
 where
     T: Serialize + Schema + ?Sized,
     L: Transport,
+    K: Protection,
 {
     /// Runs `session` over `transport`.
-    pub const fn new(session: Session<'a, T, QUEUE, FRAME>, transport: L) -> Self {
-        Self { session, transport, patience_ms: DEFAULT_PATIENCE_MS }
+    pub const fn new(session: Session<'a, T, QUEUE, FRAME, K>, transport: L) -> Self {
+        Self { session, transport, patience_ms: Patience::DEFAULT_MS }
     }
 
     /// Sets how long a call keeps trying while nothing is acknowledged: 30 seconds at first.
@@ -109,15 +89,20 @@ where
     /// Sends what is queued, in as few frames as it fits, and waits until it is on the gateway's disk.
     pub fn flush(&mut self) -> Result<(), Error<L::Error>> {
         self.drain()?;
-        match self.session.take_in_doubt() {
-            0 => Ok(()),
-            count => Err(Error::InDoubt(count)),
-        }
+        unless_in_doubt(self.session.take_in_doubt())
+    }
+
+    #[cfg(feature = "std")]
+    pub(crate) fn map_session<J>(
+        self,
+        change: impl FnOnce(Session<'a, T, QUEUE, FRAME, K>) -> Session<'a, T, QUEUE, FRAME, J>,
+    ) -> Device<'a, T, L, QUEUE, FRAME, J> {
+        Device { patience_ms: self.patience_ms, transport: self.transport, session: change(self.session) }
     }
 
     fn making_room(
         &mut self,
-        queue: impl Fn(&mut Session<'a, T, QUEUE, FRAME>) -> Result<(), QueueError>,
+        queue: impl Fn(&mut Session<'a, T, QUEUE, FRAME, K>) -> Result<(), QueueError>,
     ) -> Result<(), QueueError> {
         loop {
             match queue(&mut self.session) {
@@ -129,14 +114,11 @@ where
     }
 
     fn drain(&mut self) -> Result<(), Error<L::Error>> {
-        let mut link_error = None;
-        let (mut waiting, mut progress_ms) = (0, 0);
+        let (mut patience, mut link_error) = (Patience::NEW, None);
         let mut buffer = [0; MAX_REPLY_BYTES];
         while self.session.unacknowledged() > 0 {
             let now_ms = self.transport.now_ms();
-            if self.session.unacknowledged() != waiting {
-                (waiting, progress_ms) = (self.session.unacknowledged(), now_ms);
-            } else if now_ms - progress_ms > self.patience_ms {
+            if !patience.lasts(self.session.unacknowledged(), now_ms, self.patience_ms) {
                 return Err(Error::TimedOut(link_error));
             }
             let read = match self.session.transmit(now_ms) {

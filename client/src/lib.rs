@@ -5,25 +5,44 @@
 //!
 //! | Use | When |
 //! |---|---|
-//! | `TcpDevice` (feature `std`) | The device has an operating system |
-//! | [`Device`] | Firmware can block, and has a [`Transport`] |
+//! | `TcpDevice`, `UdpDevice` (feature `std`) | The device has an operating system |
+//! | [`Device`] | Firmware can block, on a [`Port`] or another [`Transport`] |
+//! | `AsyncLink` (feature `async`) | Firmware is async, as under Embassy or RTIC |
 //! | [`Session`] | Firmware does its own I/O: bytes and the time go in, bytes come out |
+//! | `Spool` (feature `spool`) | Readings must outlast a reset |
 //!
 //! [`wire`] is the format that they speak, shared with the gateway.
 
 #![cfg_attr(not(any(test, feature = "std")), no_std)]
 
+#[cfg(feature = "async")]
+mod async_link;
 mod device;
+mod error;
+mod failover;
+#[cfg(feature = "std")]
+mod net;
+mod port;
+mod protection;
 mod queue;
 mod session;
-#[cfg(feature = "std")]
-mod tcp;
+#[cfg(feature = "spool")]
+mod spool;
 pub mod wire;
 
-pub use device::{Device, Error, Transport};
-pub use postcard_schema::Schema;
-pub use queue::QueueError;
-pub use session::Session;
+#[cfg(feature = "async")]
+pub use async_link::{AsyncLink, Clock, Outbox};
+pub use device::{Device, Transport};
+pub use error::{Error, QueueError};
+pub use failover::{Failover, Silent};
 #[cfg(feature = "std")]
-pub use tcp::{Tcp, TcpDevice};
+pub use net::{Tcp, TcpDevice, Udp, UdpDevice};
+pub use port::Port;
+pub use postcard_schema::Schema;
+#[cfg(feature = "keys")]
+pub use protection::Keyed;
+pub use protection::{NoKey, Protection};
+pub use session::Session;
+#[cfg(feature = "spool")]
+pub use spool::{Spool, SpoolError};
 pub use wire::Refusal;

@@ -4,37 +4,30 @@ use heapless::Deque;
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 
+use crate::QueueError;
 use crate::wire::{FrameWriter, Readings, Stamp};
 
-/// Before each payload: its length, with [`DATED`], in two bytes, and its time in eight.
+/// Before each payload: two bytes for its length and its [`Time`], and eight for its milliseconds.
 pub(crate) const HEADER_BYTES: usize = 10;
-const DATED: usize = 0x8000;
 
-/// Why a reading was not taken.
+/// What a reading's milliseconds count from. The values are stored by spools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QueueError {
-    /// The queue has no room until earlier readings are acknowledged.
-    Full,
-    /// The reading would never fit in the queue, or in a frame.
-    TooLarge,
-    /// The device's name, its topic and the description of its type do not fit in one frame.
-    GreetingTooLarge,
-    /// The reading's `Serialize` failed, or did something that postcard cannot encode.
-    Unserializable,
+pub(crate) enum Time {
+    Monotonic = 0,
+    Unix = 1,
+    /// A clock that has since been reset.
+    Unknown = 2,
 }
 
-impl core::fmt::Display for QueueError {
-    fn fmt(&self, f: &mut core::fmt::Formatter) -> core::fmt::Result {
-        f.write_str(match self {
-            Self::Full => "the queue is full of readings that the gateway has not acknowledged",
-            Self::TooLarge => "the reading is too large for the queue or for a frame",
-            Self::GreetingTooLarge => "the device's name, topic and type are too long for a frame",
-            Self::Unserializable => "the reading cannot be serialized",
-        })
+impl Time {
+    pub(crate) fn from_code(code: u8) -> Self {
+        match code {
+            0 => Self::Monotonic,
+            1 => Self::Unix,
+            _ => Self::Unknown,
+        }
     }
 }
-
-impl core::error::Error for QueueError {}
 
 pub(crate) struct Queue<const N: usize> {
     bytes: Deque<u8, N>,
@@ -50,11 +43,12 @@ impl<const N: usize> Queue<N> {
         self.readings
     }
 
-    /// Adds `reading`, or changes nothing. `ms` is Unix time if `dated`, and else the monotonic time.
+    /// Adds `reading`, or changes nothing.
     pub(crate) fn push<T: Serialize + ?Sized>(
         &mut self,
         reading: &T,
-        (dated, ms): (bool, u64),
+        time: Time,
+        ms: u64,
         max_payload_bytes: usize,
     ) -> Result<(), QueueError> {
         let start = self.bytes.len();
@@ -63,10 +57,10 @@ impl<const N: usize> Queue<N> {
         appender.extend(&ms.to_le_bytes());
         let error = match postcard::serialize_with_flavor(reading, appender) {
             Err(_) => QueueError::Unserializable,
-            Ok(offered) if offered > N.min(HEADER_BYTES + max_payload_bytes) => QueueError::TooLarge,
+            Ok(offered) if offered > HEADER_BYTES + max_payload_bytes => QueueError::TooLarge,
             Ok(offered) if offered > N - start => QueueError::Full,
             Ok(offered) => {
-                let header = (offered - HEADER_BYTES) | if dated { DATED } else { 0 };
+                let header = (offered - HEADER_BYTES) << 2 | time as usize;
                 self.set(start, header as u8);
                 self.set(start + 1, (header >> 8) as u8);
                 self.readings += 1;
@@ -92,14 +86,17 @@ impl<const N: usize> Queue<N> {
 
     /// The length of the payload of the reading that starts `at` bytes in.
     pub(crate) fn payload_bytes(&self, at: usize) -> usize {
-        self.number(at, 2) as usize & !DATED
+        self.number(at, 2) as usize >> 2
     }
 
     /// Adds the reading that starts `at` bytes in to a frame, and returns where the next starts.
     pub(crate) fn write(&self, at: usize, now_ms: u64, out: &mut FrameWriter) -> usize {
         let (payload_bytes, ms) = (self.payload_bytes(at), self.number(at + 2, 8));
-        let dated = self.number(at, 2) as usize & DATED != 0;
-        let stamp = if dated { Stamp::UnixMs(ms) } else { Stamp::AgeMs(now_ms.saturating_sub(ms)) };
+        let stamp = match Time::from_code(self.get(at) & 3) {
+            Time::Monotonic => Stamp::AgeMs(now_ms.saturating_sub(ms)),
+            Time::Unix => Stamp::UnixMs(ms),
+            Time::Unknown => Stamp::Unknown,
+        };
         Readings::begin_entry(out, stamp, payload_bytes);
         let payload = at + HEADER_BYTES..at + HEADER_BYTES + payload_bytes;
         payload.clone().for_each(|at| out.byte(self.get(at)));

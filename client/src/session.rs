@@ -5,7 +5,8 @@ use core::marker::PhantomData;
 use postcard_schema::Schema;
 use serde::Serialize;
 
-use crate::queue::{HEADER_BYTES, Queue, QueueError};
+use crate::queue::{HEADER_BYTES, Queue, Time};
+use crate::{NoKey, Protection, QueueError};
 use crate::wire::{
     Frame, FrameWriter, Hello, MAX_FRAME_BYTES, MAX_IN_FLIGHT, MAX_REPLY_BYTES, Readings, Refusal, Reply,
     Resume, SESSION_READINGS, Ticket, schema,
@@ -49,7 +50,7 @@ enum Phase {
 /// ```
 // The order is fixed because a Cortex-M0 reaches the first fields of a struct in one instruction.
 #[repr(C)]
-pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize = 256> {
+pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize = 256, K = NoKey> {
     phase: Phase,
     silences: u8,
     /// The number of the oldest queued reading.
@@ -70,18 +71,18 @@ pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize =
     deadline_ms: Option<u64>,
     device: &'a str,
     topic: &'a str,
+    schema: &'static [u8],
     ticket: Option<Ticket>,
     incoming: heapless::Vec<u8, MAX_REPLY_BYTES>,
     queue: Queue<QUEUE>,
     outgoing: [u8; FRAME],
+    protection: K,
     reading: PhantomData<fn(&T)>,
 }
 
 impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
     Session<'a, T, QUEUE, FRAME>
 {
-    const MAX_BODY_BYTES: usize = FrameWriter::max_body_bytes(FRAME);
-
     /// Prepares to send to `topic` as `device`. Nothing is sent until there is a reading.
     ///
     /// `boot` must differ from one start of the device to the next, as a counter or a random number
@@ -89,6 +90,7 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
     pub const fn new(device: &'a str, topic: &'a str, boot: u32) -> Self {
         const {
             assert!(FRAME <= MAX_FRAME_BYTES, "FRAME is larger than a gateway takes");
+            assert!(QUEUE > HEADER_BYTES, "QUEUE is too small for any reading");
             assert!(QUEUE / HEADER_BYTES <= MAX_IN_FLIGHT as usize, "QUEUE holds more than may be in flight");
             assert!(
                 Hello::OVERHEAD_BYTES + schema::of::<T>().len() < Self::MAX_BODY_BYTES,
@@ -110,22 +112,73 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
             deadline_ms: None,
             device,
             topic,
+            schema: schema::of::<T>(),
             ticket: None,
             incoming: heapless::Vec::new(),
             queue: Queue::new(),
             outgoing: [0; FRAME],
+            protection: NoKey,
             reading: PhantomData,
         }
     }
 
+    /// Makes a new session seal its frames with `key`, which `dormouse devices add` prints.
+    ///
+    /// `boot` must never repeat under one key, or the cipher protects nothing. Take it from a counter
+    /// in flash that is raised before this call, or from a true random source. It replaces the other `boot`.
+    #[cfg(feature = "keys")]
+    pub fn with_key(self, key: &[u8; 16], boot: u64) -> Session<'a, T, QUEUE, FRAME, crate::Keyed> {
+        Session {
+            phase: self.phase,
+            silences: self.silences,
+            first: self.first,
+            sent: self.sent,
+            sent_before_greeting: self.sent_before_greeting,
+            cursor: self.cursor,
+            cursor_bytes: self.cursor_bytes,
+            in_doubt: self.in_doubt,
+            boot: boot as u32,
+            greetings: self.greetings,
+            answer_salt: self.answer_salt,
+            deadline_ms: self.deadline_ms,
+            device: self.device,
+            topic: self.topic,
+            schema: self.schema,
+            ticket: self.ticket,
+            incoming: self.incoming,
+            // What was queued in the clear might not fit in a sealed frame.
+            queue: {
+                assert!(self.queue.len() == 0, "a key is given before the first reading");
+                self.queue
+            },
+            outgoing: self.outgoing,
+            protection: crate::Keyed::new(key, boot),
+            reading: PhantomData,
+        }
+    }
+}
+
+impl<const QUEUE: usize, const FRAME: usize> Session<'_, [u8], QUEUE, FRAME> {
+    /// Has each reading of a new session stored as it is, not as JSON.
+    pub const fn raw(mut self) -> Self {
+        self.schema = &[];
+        self
+    }
+}
+
+impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: Protection>
+    Session<'_, T, QUEUE, FRAME, K>
+{
+    const MAX_BODY_BYTES: usize = FrameWriter::max_body_bytes(FRAME);
+
     /// Queues a reading taken at `now_ms`. The gateway works out its time from its age.
     pub fn queue(&mut self, reading: &T, now_ms: u64) -> Result<(), QueueError> {
-        self.push(reading, (false, now_ms))
+        self.push(reading, Time::Monotonic, now_ms)
     }
 
     /// Queues a reading taken at `unix_ms`, by a clock that knows the date.
     pub fn queue_at(&mut self, reading: &T, unix_ms: u64) -> Result<(), QueueError> {
-        self.push(reading, (true, unix_ms))
+        self.push(reading, Time::Unix, unix_ms)
     }
 
     /// How many readings are in the queue. They leave it oldest first.
@@ -181,9 +234,13 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
                 }),
                 device: self.device,
                 topic: self.topic,
-                schema: schema::of::<T>(),
+                schema: self.schema,
             };
-            self.answer_salt = hello.write(&mut out);
+            out.delimit();
+            self.protection.begin(&mut out, Some(self.device));
+            hello.write_body(&mut out);
+            self.protection.end(&mut out, 0, None);
+            self.answer_salt = out.finish(0);
             self.phase = Phase::Greeted;
             self.sent_before_greeting = self.sent;
             (self.cursor, self.cursor_bytes) = (0, 0);
@@ -193,15 +250,18 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
             && (self.phase == Phase::Open || self.sent_before_greeting == 0)
         {
             let start = self.cursor;
+            self.protection.begin(&mut out, None);
             Readings::begin(&mut out, self.first + start);
             while self.cursor < self.queue.len().min(SESSION_READINGS - self.first)
-                && out.has_room(Readings::OVERHEAD_BYTES - 2 + self.queue.payload_bytes(self.cursor_bytes))
+                && out.has_room(K::OVERHEAD_BYTES + Readings::OVERHEAD_BYTES - 2 + self.queue.payload_bytes(self.cursor_bytes))
             {
                 self.cursor_bytes = self.queue.write(self.cursor_bytes, now_ms, &mut out);
                 self.cursor += 1;
             }
             if self.cursor > start {
-                Readings::finish(&mut out, ticket.salt(), self.first + start);
+                let salt = ticket.salt().wrapping_add(self.first + start);
+                self.protection.end(&mut out, salt, Some(ticket));
+                out.finish(salt);
                 self.sent = self.sent.max(self.cursor);
             }
         }
@@ -220,6 +280,7 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
                 continue;
             }
             let reply = Frame::open(&mut self.incoming)
+                .and_then(|frame| self.protection.open(frame))
                 .and_then(|frame| Some((Reply::parse(frame.body)?, frame.salt)));
             self.incoming.clear();
             if let Some((reply, salt)) = reply {
@@ -229,12 +290,35 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
         outcome
     }
 
-    fn push(&mut self, reading: &T, time: (bool, u64)) -> Result<(), QueueError> {
-        let described_bytes = self.device.len() + self.topic.len() + schema::of::<T>().len();
-        if Hello::OVERHEAD_BYTES + described_bytes > Self::MAX_BODY_BYTES {
+    pub(crate) fn push<R: Serialize + ?Sized>(&mut self, reading: &R, time: Time, ms: u64) -> Result<(), QueueError> {
+        self.queue.push(reading, time, ms, self.max_payload_bytes()?)
+    }
+
+    pub(crate) fn max_payload_bytes(&self) -> Result<usize, QueueError> {
+        let described_bytes = self.device.len() + self.topic.len() + self.schema.len();
+        if K::greeting_overhead_bytes(self.device) + Hello::OVERHEAD_BYTES + described_bytes > Self::MAX_BODY_BYTES {
             return Err(QueueError::GreetingTooLarge);
         }
-        self.queue.push(reading, time, Self::MAX_BODY_BYTES - Readings::OVERHEAD_BYTES)
+        Ok((QUEUE - HEADER_BYTES).min(Self::MAX_BODY_BYTES - K::OVERHEAD_BYTES - Readings::OVERHEAD_BYTES))
+    }
+
+    /// The ticket, and the number of the oldest queued reading.
+    #[cfg(feature = "spool")]
+    pub(crate) fn standing(&self) -> Option<(Ticket, u32)> {
+        Some((self.ticket?, self.first))
+    }
+
+    /// Takes up where an earlier boot stood, which may have sent all that is queued.
+    #[cfg(feature = "spool")]
+    pub(crate) fn restore(&mut self, ticket: Ticket, first: u32) {
+        (self.ticket, self.first, self.sent) = (Some(ticket), first, self.queue.len());
+    }
+
+    /// Differs if readings mean something else, or if more or fewer can be queued.
+    #[cfg(feature = "spool")]
+    pub(crate) fn fingerprint(&self) -> u32 {
+        let sizes = (QUEUE as u32) << 12 | (FRAME - K::OVERHEAD_BYTES) as u32;
+        crate::wire::crc32(self.schema) ^ sizes
     }
 
     fn handle(&mut self, reply: Reply, salt: u32, now_ms: u64) -> Result<(), Refusal> {

@@ -27,10 +27,10 @@ const fn headroom(buffer_bytes: usize) -> usize {
 }
 
 /// A received frame. It is intact only if `salt` is the one that its kind calls for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
     /// The message.
-    pub body: &'a [u8],
+    pub body: &'a mut [u8],
     /// The CRC-32 of the message.
     pub crc: u32,
     /// The salt that the sender used, if nothing was damaged.
@@ -55,7 +55,7 @@ impl<'a> Frame<'a> {
             *bytes.get_mut(length)? = byte;
             length += 1;
         }
-        let (body, check) = bytes.get(..length)?.split_last_chunk()?;
+        let (body, check) = bytes.get_mut(..length)?.split_last_chunk_mut()?;
         let crc = crc32(body);
         (run_left == 0).then_some(Self { body, crc, salt: crc ^ u32::from_le_bytes(*check) })
     }
@@ -92,7 +92,7 @@ impl<'a> FrameWriter<'a> {
     }
 
     /// Writes a zero, which ends a frame, or whatever noise the receiver has gathered.
-    pub(super) fn delimit(&mut self) {
+    pub(crate) fn delimit(&mut self) {
         self.set(self.finished, 0);
         self.finished += 1;
         self.at = self.body_start();
@@ -128,10 +128,21 @@ impl<'a> FrameWriter<'a> {
         self.bytes(bytes);
     }
 
-    /// Ends the current frame, and returns the CRC-32 of its body.
-    pub(super) fn finish(&mut self, salt: u32) -> u32 {
+    /// The current frame's body, so far.
+    pub(super) fn body(&mut self) -> &mut [u8] {
         let start = self.body_start();
-        let crc = crc32(self.out.get(start..self.at).unwrap_or_default());
+        self.out.get_mut(start..self.at).unwrap_or_default()
+    }
+
+    /// Has the current frame left out.
+    #[cfg(feature = "keys")]
+    pub(super) fn abandon(&mut self) {
+        self.at = self.out.len();
+    }
+
+    /// Ends the current frame, and returns the CRC-32 of its body.
+    pub fn finish(&mut self, salt: u32) -> u32 {
+        let (start, crc) = (self.body_start(), crc32(self.body()));
         if !self.has_room(0) {
             self.at = start;
             return crc;
@@ -191,7 +202,7 @@ mod tests {
                 assert_eq!(wire.pop(), Some(0));
                 assert!(!wire.contains(&0));
                 let frame = Frame::open(&mut wire).unwrap();
-                assert_eq!((frame.body, frame.salt), (&body[..], salt));
+                assert_eq!((&*frame.body, frame.salt), (&body[..], salt));
             }
         }
     }

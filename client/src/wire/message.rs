@@ -58,6 +58,11 @@ impl<'a> Hello<'a> {
     /// Writes the frame, and returns the salt that its answer will have.
     pub fn write(&self, out: &mut FrameWriter) -> u32 {
         out.delimit();
+        self.write_body(out);
+        out.finish(0)
+    }
+
+    pub(crate) fn write_body(&self, out: &mut FrameWriter) {
         out.bytes(&[HELLO, VERSION]);
         out.u32(self.boot);
         out.u32(self.attempt);
@@ -72,12 +77,11 @@ impl<'a> Hello<'a> {
         for field in [self.device.as_bytes(), self.topic.as_bytes(), self.schema] {
             out.prefixed(field);
         }
-        out.finish(0)
     }
 
     /// Returns `None` unless `frame` is an intact greeting.
-    pub fn parse(frame: &Frame<'a>) -> Option<Result<Self, Refusal>> {
-        match frame.body {
+    pub fn parse(frame: &'a Frame) -> Option<Result<Self, Refusal>> {
+        match &*frame.body {
             _ if frame.salt != 0 => None,
             [HELLO, VERSION, fields @ ..] => Some(Self::parse_fields(fields).ok_or(Refusal::Malformed)),
             [HELLO, ..] => Some(Err(Refusal::Version)),
@@ -107,6 +111,8 @@ pub enum Stamp {
     AgeMs(u64),
     /// At this many milliseconds after 1970 began, by the device's own clock.
     UnixMs(u64),
+    /// Before a reset of a device that does not know the date.
+    Unknown,
 }
 
 /// One reading in a frame.
@@ -136,7 +142,7 @@ impl<'a> Readings<'a> {
     }
 
     /// Returns `None` unless `frame` is intact, is of the session with `salt`, and starts near `expected`.
-    pub fn parse(frame: &Frame<'a>, salt: u32, expected: u32) -> Option<Self> {
+    pub fn parse(frame: &'a Frame, salt: u32, expected: u32) -> Option<Self> {
         let (header, entries) = frame.body.split_first_chunk()?;
         let number = frame.salt.wrapping_sub(salt);
         // The header's bits and the distance together leave one number, so all 32 bits are checked.
@@ -158,13 +164,10 @@ impl<'a> Readings<'a> {
         let (clock, ms) = match stamp {
             Stamp::AgeMs(ms) => (0, ms),
             Stamp::UnixMs(ms) => (1, ms),
+            Stamp::Unknown => (2, 0),
         };
         out.varint((payload_bytes << 2 | clock) as u64);
         out.varint(ms);
-    }
-
-    pub(crate) fn finish(out: &mut FrameWriter, salt: u32, number: u32) {
-        out.finish(salt.wrapping_add(number));
     }
 
     fn header(number: u32) -> [u8; 2] {
@@ -180,6 +183,7 @@ impl<'a> Iterator for Readings<'a> {
         let stamp = match header & 3 {
             0 => Stamp::AgeMs(ms),
             1 => Stamp::UnixMs(ms),
+            2 => Stamp::Unknown,
             _ => return None,
         };
         let (payload, rest) = rest.split_at_checked(usize::from(header >> 2))?;
@@ -191,6 +195,7 @@ impl<'a> Iterator for Readings<'a> {
 
 /// Why a gateway turned a greeting down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub enum Refusal {
     /// A reason that this version does not know.
     Other = 0,
@@ -206,6 +211,8 @@ pub enum Refusal {
     Topic = 5,
     /// The type of the readings is malformed, or past a limit.
     Schema = 6,
+    /// The device needs a key, or its key is not the one that the gateway has for its name.
+    Key = 7,
 }
 
 impl Refusal {
@@ -217,6 +224,7 @@ impl Refusal {
             4 => Self::DeviceName,
             5 => Self::Topic,
             6 => Self::Schema,
+            7 => Self::Key,
             _ => Self::Other,
         }
     }
@@ -237,6 +245,7 @@ impl core::fmt::Display for Refusal {
             }
             Self::Topic => "the topic is illegal, reserved or cannot be created",
             Self::Schema => "the type of the readings is not supported",
+            Self::Key => "its key is missing or wrong",
         })
     }
 }
@@ -270,6 +279,12 @@ pub enum Reply {
 impl Reply {
     /// Writes the frame.
     pub fn write(&self, out: &mut FrameWriter, salt: u32) {
+        self.write_body(out);
+        out.finish(salt);
+    }
+
+    /// Writes the body alone, for an envelope.
+    pub fn write_body(&self, out: &mut FrameWriter) {
         match *self {
             Self::Welcome { ticket, stored } => {
                 out.byte(WELCOME);
@@ -287,7 +302,6 @@ impl Reply {
             }
             Self::Greet => out.byte(GREET),
         }
-        out.finish(salt);
     }
 
     /// Reads a frame's body; the caller checks its salt. Bytes after the known fields are ignored.

@@ -21,6 +21,8 @@
 mod frame;
 mod message;
 pub mod schema;
+#[cfg(feature = "keys")]
+pub mod seal;
 
 pub use frame::{Frame, FrameWriter, crc32};
 pub use message::{Entry, Hello, Readings, Refusal, Reply, Resume, Stamp, Ticket};
@@ -32,7 +34,7 @@ pub const VERSION: u8 = 1;
 pub const MAX_FRAME_BYTES: usize = 2048;
 
 /// The longest frame that a gateway sends, as it is on the wire.
-pub const MAX_REPLY_BYTES: usize = 40;
+pub const MAX_REPLY_BYTES: usize = 72;
 
 /// The longest name of a device.
 pub const MAX_DEVICE_NAME_BYTES: usize = 64;

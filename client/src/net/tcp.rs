@@ -1,50 +1,19 @@
 //! A transport over the standard library's TCP, which reconnects by itself.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use postcard_schema::Schema;
-use serde::Serialize;
+use super::{READ_WAIT, is_pause, no_address, random};
+use crate::{Silent, Transport};
 
-use crate::wire::MAX_FRAME_BYTES;
-use crate::{Device, Session, Transport};
-
-/// How long a read waits before the session gets to look at its deadline.
-const READ_WAIT: Duration = Duration::from_millis(100);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A gateway that loses power closes nothing, so a connection this long without an answer is dropped.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// A [`Device`] with an operating system, which reaches its gateway over TCP.
-///
-/// ```
-/// use dormouse_client::{Schema, TcpDevice};
-///
-/// #[derive(serde::Serialize, Schema)]
-/// struct Climate {
-///     temperature: f32,
-///     occupied: bool,
-/// }
-///
-/// # let gateway = include!("../tests/stand_in/gateway.rs");
-/// let mut device = TcpDevice::connect(gateway, "office-1", "climate");
-/// device.send(&Climate { temperature: 23.7, occupied: true })?; // Now it is on the gateway's disk.
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-pub type TcpDevice<'a, T> = Device<'a, T, Tcp, 16_384, MAX_FRAME_BYTES>;
-
-impl<'a, T: Serialize + Schema + ?Sized> TcpDevice<'a, T> {
-    /// Prepares to send to `topic` as `device`. It dials `gateway`, a `HOST:PORT`, when it first sends.
-    pub fn connect(gateway: impl ToString, device: &'a str, topic: &'a str) -> Self {
-        Self::new(Session::new(device, topic, 0), Tcp::new(gateway))
-    }
-}
-
-/// A TCP connection that is dialled when it is needed, and again after it breaks.
+/// A TCP connection to a `HOST:PORT`, which is looked up and dialled when it is needed, and again after it breaks.
 #[derive(Debug)]
 pub struct Tcp {
     gateway: String,
@@ -55,26 +24,21 @@ pub struct Tcp {
     pause: Duration,
 }
 
-impl Tcp {
-    /// Prepares to dial `gateway`, a `HOST:PORT` that is looked up at each attempt.
-    pub fn new(gateway: impl ToString) -> Self {
-        Self {
-            gateway: gateway.to_string(),
-            stream: None,
-            started: Instant::now(),
-            unanswered_since: None,
-            pause: Duration::ZERO,
-        }
+impl From<String> for Tcp {
+    fn from(gateway: String) -> Self {
+        Self { gateway, stream: None, started: Instant::now(), unanswered_since: None, pause: Duration::ZERO }
     }
+}
 
+impl Tcp {
     fn dial(&mut self) -> io::Result<TcpStream> {
         // Jitter keeps a site's devices from returning all at once.
-        let percent = 50 + (RandomState::new().hash_one(()) % 51) as u32;
+        let percent = 50 + (random() % 51) as u32;
         std::thread::sleep(self.pause * percent / 100);
         self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         self.unanswered_since = None;
 
-        let mut outcome = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+        let mut outcome = Err(no_address());
         for address in self.gateway.to_socket_addrs()? {
             outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
         }
@@ -115,15 +79,11 @@ impl Transport for Tcp {
             }
             Err(error) if !is_pause(&error) => return Err(error),
             Err(_) if self.unanswered_since.is_some_and(|since| since.elapsed() > SILENCE_TIMEOUT) => {
-                return Err(io::Error::new(ErrorKind::TimedOut, "it does not answer"));
+                return Err(Silent.into());
             }
             Err(_) => 0,
         };
         self.stream = Some(stream);
         Ok(length)
     }
-}
-
-fn is_pause(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted)
 }
