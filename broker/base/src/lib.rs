@@ -7,7 +7,7 @@ mod memory;
 mod throttle;
 
 pub use budget::{Budget, Grant};
-pub use clock::wall_clock_ms;
+pub use clock::{Clock, Guess, Now, SimTime, TimeSource, UNSET_CLOCK_HEADER, wall_clock_ms};
 pub use ids::{LeaderEpoch, LogId, NodeId, Offset, ProducerId};
 pub use memory::Memory;
 pub use throttle::Throttle;

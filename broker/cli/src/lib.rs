@@ -30,7 +30,9 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info")).format_target(false).init();
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info"))
+        .format_target(false)
+        .init();
     let outcome = match command {
         Command::Serve(args) => serve::run(args),
         Command::Produce(args) => produce::run(args),

@@ -4,7 +4,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use dormouse_net::client::{Address, Client, Error, ResponseError, TopicInfo};
+use bytes::Bytes;
+use dormouse_net::client::{Address, Client, Error, Reply, ResponseError, TopicInfo};
 use smol::Timer;
 
 /// How long a broker may stay silent.
@@ -34,6 +35,17 @@ pub struct Broker {
 impl Broker {
     pub fn client(&self) -> Client {
         Client::new(self.broker.clone(), PATIENCE, MAX_RESPONSE_BYTES)
+    }
+}
+
+/// Asks the part of a running gateway that answers `subject`. If that part is off, the error is `absent`.
+pub async fn ask(client: &Client, subject: &str, body: &[u8], absent: &str) -> anyhow::Result<Bytes> {
+    match client.ask(subject, body).await {
+        Ok(Reply::Answer(answer)) => Ok(answer),
+        Ok(Reply::Refusal(reason)) => Err(anyhow!(reason)),
+        Ok(Reply::NobodyThere) => Err(anyhow!("{absent}")),
+        Err(Error::Unsupported { broker, .. }) => Err(anyhow!("{broker} is not a Dormouse; check --broker")),
+        Err(error) => Err(explain_connection(error)),
     }
 }
 

@@ -1,6 +1,7 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
 mod settings;
+mod tables;
 mod volatile;
 
 use std::net::SocketAddr;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_signal::{Signal, Signals};
-use dormouse_base::Memory;
+use dormouse_base::{Clock, Memory};
 use dormouse_net::Listener;
 use dormouse_node::{Config, Node};
 use dormouse_storage::{Folder, Limits};
@@ -61,6 +62,7 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
         default_partitions: args.default_partitions.into(),
         gateway_name: args.gateway_name,
         mirrored: args.upstream.is_some(),
+        clock: Clock::default(),
     };
     let node = Node::open(Arc::new(folder), config, executor)
         .await

@@ -9,6 +9,7 @@ mod connection;
 mod error;
 mod metadata;
 mod partitions;
+mod question;
 mod routing;
 
 use std::cell::{Cell, RefCell};
@@ -21,6 +22,7 @@ pub use error::{Error, Result};
 pub use kafka_protocol::ResponseError;
 pub use metadata::{Metadata, NewTopic, PartitionInfo, TopicInfo};
 pub use partitions::{KnownProducer, OffsetQuery};
+pub use question::Reply;
 pub use routing::Target;
 
 /// Connections to the brokers of one cluster, each opened on first use.
@@ -99,8 +101,12 @@ impl Client {
 
     async fn call<R: Api>(&self, mut connection: Connection, request: &R) -> Result<R::Response> {
         let response = connection.call(request, self.patience.get()).await?;
-        self.idle.borrow_mut().insert(connection.broker().clone(), connection);
+        self.keep(connection);
         Ok(response)
+    }
+
+    fn keep(&self, connection: Connection) {
+        self.idle.borrow_mut().insert(connection.broker().clone(), connection);
     }
 
     async fn call_any<R: Api>(&self, request: &R) -> Result<R::Response> {

@@ -25,11 +25,13 @@
 
 mod append;
 mod controller;
+mod dead_letters;
 mod driver;
 mod error;
 mod node;
 mod pace;
 mod partition;
+mod questions;
 mod read;
 mod sequence;
 mod table;
@@ -37,10 +39,12 @@ mod table;
 mod tests;
 
 pub use append::Pending;
+pub use dead_letters::{DEAD_LETTERS, DeadLetters};
 pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
 pub use dormouse_storage::ProducerState;
 pub use error::Error;
 pub use node::{Config, Node};
 pub use pace::Pace;
 pub use partition::{Partition, Topic};
+pub use questions::{Answer, Answering, Question};
 pub use table::StateTable;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dormouse_base::{LeaderEpoch, LogId, Memory, NodeId, Offset};
+use dormouse_base::{Clock, LeaderEpoch, LogId, Memory, NodeId, Offset};
 use dormouse_cluster::{Leadership, Metadata};
 use dormouse_storage::{Disk, Limits, Storage, Store};
 use event_listener::{Event, EventListener};
@@ -18,7 +18,9 @@ use smol::lock::Mutex;
 use uuid::Uuid;
 
 use crate::controller::METADATA_LOG;
+use crate::dead_letters::SharedTally;
 use crate::driver::Driver;
+use crate::questions::Handlers;
 use crate::sequence::RefusedFirsts;
 use crate::{Error, Partition, Topic};
 
@@ -39,6 +41,8 @@ pub struct Config {
     pub gateway_name: Option<String>,
     /// Whether there is an uplink. If so, records are kept until [`Partition::set_mirrored`] lets them go.
     pub mirrored: bool,
+    /// The clock that stamps readings.
+    pub clock: Clock,
 }
 
 impl Default for Config {
@@ -50,6 +54,7 @@ impl Default for Config {
             default_partitions: 1,
             gateway_name: None,
             mirrored: false,
+            clock: Clock::default(),
         }
     }
 }
@@ -77,6 +82,8 @@ pub(crate) struct Shared {
     pub(crate) topics: RefCell<BTreeMap<Rc<str>, Topic>>,
     pub(crate) partitions: RefCell<BTreeMap<LogId, Partition>>,
     pub(crate) topics_changed: Event,
+    pub(crate) handlers: Handlers,
+    pub(crate) dead_letters: SharedTally,
 }
 
 impl Node {
@@ -116,6 +123,8 @@ impl Node {
             producer_ids: RefCell::new(0..0),
             topics: RefCell::default(),
             topics_changed: Event::new(),
+            handlers: Handlers::default(),
+            dead_letters: SharedTally::default(),
         }));
         executor.spawn(node.clone().drive(outcomes)).detach();
         let controller = async move {
@@ -164,6 +173,11 @@ impl Node {
     /// The name that this site goes by.
     pub fn gateway_name(&self) -> String {
         self.0.config.gateway_name.clone().unwrap_or_else(|| self.0.metadata.borrow().gateway_name.clone())
+    }
+
+    /// The clock that stamps readings.
+    pub fn clock(&self) -> &Clock {
+        &self.0.config.clock
     }
 
     /// The memory budget.

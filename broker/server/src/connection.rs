@@ -70,7 +70,7 @@ impl Connection {
         let mut count = 0_u32;
         while input.next_request().await? {
             let head = Head::read(&mut input).await?;
-            if head.key == ApiKey::Produce {
+            if head.key == Some(ApiKey::Produce) {
                 self.wait_for_answers(MAX_UNANSWERED - 1).await;
                 if let Some(produced) = produce::read(self, head, &mut input).await? {
                     self.waiting.borrow_mut().push_back(produced);

@@ -14,6 +14,8 @@ use dormouse_node::MAX_PARTITIONS;
 use dormouse_storage::Limits;
 use etcetera::BaseStrategy;
 
+use super::tables::{Tables, is_table, setting_name};
+
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_NAME_BYTES: usize = 255;
 
@@ -61,6 +63,8 @@ pub struct Args {
     /// Use a data folder in RAM, though a power cut then loses everything
     #[arg(long, env = "DORMOUSE_VOLATILE", value_parser = BoolishValueParser::new())]
     pub volatile: bool,
+    #[arg(skip)]
+    pub tables: Tables,
 }
 
 #[derive(Clone, Copy)]
@@ -71,9 +75,12 @@ impl Args {
     pub fn with_config_file(self) -> Result<Self> {
         warn_of_unknown_variables();
         let Some(path) = &self.config else { return Ok(self) };
-        let command = command_with_defaults(path)
+        let (command, tables) = command_with_defaults(path)
             .with_context(|| format!("cannot use the configuration file {path:?}"))?;
-        Ok(Self::from_arg_matches(&command.try_get_matches_from(std::env::args_os().skip(1))?)?)
+        Ok(Self {
+            tables,
+            ..Self::from_arg_matches(&command.try_get_matches_from(std::env::args_os().skip(1))?)?
+        })
     }
 
     pub fn data_dir(&self) -> Result<PathBuf> {
@@ -89,10 +96,15 @@ fn command() -> clap::Command {
     crate::Command::command().find_subcommand("serve").expect("this is its module").clone()
 }
 
-fn command_with_defaults(path: &Path) -> Result<clap::Command> {
-    let (mut command, mut seen) = (command(), BTreeSet::new());
+fn command_with_defaults(path: &Path) -> Result<(clap::Command, Tables)> {
+    let (mut command, mut tables, mut seen) = (command(), Tables::default(), BTreeSet::new());
     for (key, value) in std::fs::read_to_string(path)?.parse::<toml::Table>()? {
-        let name = key.to_ascii_lowercase().replace('_', "-");
+        let name = setting_name(&key);
+        ensure!(seen.insert(name.clone()), "{key:?} is set twice");
+        if is_table(&value) {
+            tables.set(&name, value)?;
+            continue;
+        }
         let settings =
             || command.get_arguments().filter(|arg| arg.get_env().is_some() && arg.get_id() != "config");
         let Some(setting) = settings().find(|arg| arg.get_long() == Some(&name)).cloned() else {
@@ -101,7 +113,6 @@ fn command_with_defaults(path: &Path) -> Result<clap::Command> {
                 settings().filter_map(Arg::get_long).collect::<Vec<_>>().join(", ")
             );
         };
-        ensure!(seen.insert(name), "{key:?} is set twice");
         let text = match value {
             toml::Value::String(text) => text,
             toml::Value::Integer(number) => number.to_string(),
@@ -111,7 +122,7 @@ fn command_with_defaults(path: &Path) -> Result<clap::Command> {
         parse_alone(&setting, &text).with_context(|| format!("{key:?} has a bad value"))?;
         command = command.mut_arg(setting.get_id(), |arg| arg.default_value(text));
     }
-    Ok(command)
+    Ok((command, tables))
 }
 
 /// Checks a value even if a flag will override it, so that a mistake does not wait in the file.

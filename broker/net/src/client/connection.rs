@@ -11,6 +11,7 @@ use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use smol::{Timer, future};
 
 use super::{Address, Error, Result};
+use crate::QUESTION_KEY;
 
 /// Mobile networks forget a quiet connection without telling either end, some after two minutes.
 const MAX_IDLE: Duration = Duration::from_secs(110);
@@ -108,6 +109,24 @@ impl Connection {
         let frame = encode(&header, request).ok_or_else(|| unsupported(&self.broker))?;
         let mut body = self.exchange(frame, R::Response::header_version(version), patience).await?;
         R::Response::decode(&mut body, version).map_err(|error| self.malformed(error))
+    }
+
+    /// Sends the body of a question, and returns that of its response.
+    pub async fn ask(&mut self, body: &[u8], patience: Duration) -> Result<Bytes> {
+        if self.version(QUESTION_KEY, VersionRange { min: 0, max: 0 }).is_none() {
+            return Err(Error::Unsupported {
+                broker: self.broker.clone(),
+                request: "Dormouse's own requests",
+            });
+        }
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        // Version 0, and no client id.
+        let parts =
+            [&QUESTION_KEY.to_be_bytes()[..], &[0; 2], &self.correlation_id.to_be_bytes(), &[0; 2], body];
+        let mut frame = BytesMut::new();
+        frame.put_u32(parts.iter().map(|part| part.len() as u32).sum());
+        parts.iter().for_each(|part| frame.put_slice(part));
+        self.exchange(frame, 0, patience).await
     }
 
     fn version(&self, key: i16, usable: VersionRange) -> Option<i16> {

@@ -5,12 +5,14 @@ mod fetch;
 mod offsets;
 pub(crate) mod produce;
 mod producers;
+mod question;
 mod topics;
 
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use dormouse_base::Grant;
+use dormouse_net::QUESTION_KEY;
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
@@ -40,7 +42,8 @@ const FIRST_PRODUCE_VERSION: i16 = 3;
 /// A request's header.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Head {
-    pub(crate) key: ApiKey,
+    /// `None` is [`QUESTION_KEY`], which is not one of Kafka's.
+    pub(crate) key: Option<ApiKey>,
     pub(crate) version: i16,
     pub(crate) correlation_id: i32,
     is_supported: bool,
@@ -50,6 +53,11 @@ impl Head {
     pub(crate) async fn read(input: &mut Input<'_>) -> Result<Self, Fault> {
         input.want(10).await?;
         let (key, version, correlation_id) = (input.i16()?, input.i16()?, input.i32()?);
+        if (key, version) == (QUESTION_KEY, 0) {
+            let client_id_bytes = input.string_length()?;
+            input.skip(client_id_bytes).await?;
+            return Ok(Self { key: None, version, correlation_id, is_supported: true });
+        }
         let unsupported = Fault::Unsupported { key, version };
         let Some((key, versions)) = VERSIONS.iter().find(|&&(known, _)| known as i16 == key) else {
             return Err(unsupported);
@@ -64,7 +72,7 @@ impl Head {
         } else if *key != ApiKey::ApiVersions {
             return Err(unsupported);
         }
-        Ok(Self { key: *key, version, correlation_id, is_supported })
+        Ok(Self { key: Some(*key), version, correlation_id, is_supported })
     }
 }
 
@@ -107,7 +115,8 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
     input.want(size).await?;
     let grant = connection.node.memory().for_request(allowance_bytes).await;
     let call = Call { connection, head, body: input.bytes(size, &grant).await?.into(), grant };
-    match head.key {
+    let Some(key) = head.key else { return Box::pin(question::answer(call)).await };
+    match key {
         ApiKey::Fetch => fetch::fetch(call).await,
         ApiKey::ListOffsets => Box::pin(offsets::list_offsets(call)).await,
         ApiKey::OffsetForLeaderEpoch => Box::pin(offsets::offset_for_leader_epoch(call)).await,
@@ -131,6 +140,7 @@ async fn api_versions(mut call: Call<'_>) -> Result<(), Fault> {
             .with_max_version(*versions.end())
     };
     let mut response = ApiVersionsResponse::default().with_api_keys(VERSIONS.iter().map(describe).collect());
+    response.api_keys.push(ApiVersion::default().with_api_key(QUESTION_KEY));
     if !call.head.is_supported {
         // A newer client reads this in version 0, and asks again in one that it lists.
         response.api_keys.retain(|api| api.api_key == ApiKey::ApiVersions as i16);

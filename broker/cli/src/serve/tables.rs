@@ -1,0 +1,42 @@
+//! The settings that only the configuration file can hold, since each is a list of tables.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+
+/// Every `[[name]]` of the file.
+#[derive(Default)]
+pub struct Tables {}
+
+impl Tables {
+    /// Takes the tables called `name`.
+    pub(super) fn set(&mut self, name: &str, value: toml::Value) -> Result<()> {
+        match name {
+            _ => bail!("[[{name}]] is not a table of settings", name = name.escape_debug()),
+        }
+    }
+}
+
+/// Whether a value is written `[name]` or `[[name]]`.
+pub(super) fn is_table(value: &toml::Value) -> bool {
+    value.is_table() || value.as_array().and_then(|items| items.first()).is_some_and(toml::Value::is_table)
+}
+
+/// A key as its setting is named, whatever its case and whether it has `_` or `-`.
+pub(super) fn setting_name(key: &str) -> String {
+    key.to_ascii_lowercase().replace('_', "-")
+}
+
+fn read<T: DeserializeOwned>(name: &str, value: toml::Value) -> Result<Vec<T>> {
+    let read_one = |item: toml::Value| {
+        let toml::Value::Table(written) = item else { bail!("expected a table") };
+        let mut table = toml::Table::new();
+        for (key, value) in written {
+            ensure!(table.insert(setting_name(&key), value).is_none(), "{key:?} is set twice");
+        }
+        Ok(table.try_into()?)
+    };
+    let items = if let toml::Value::Array(items) = value { items } else { vec![value] };
+    (items.into_iter().zip(1..))
+        .map(|(item, number)| read_one(item).with_context(|| format!("[[{name}]] number {number} is wrong")))
+        .collect()
+}

@@ -1,0 +1,62 @@
+//! How a command asks a running gateway something. Each part answers the questions on its own subject.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use smol::future::BoxedLocal;
+
+use crate::Node;
+
+/// What a command has sent.
+#[derive(Debug)]
+pub struct Question {
+    /// Its meaning depends on the subject.
+    pub body: Vec<u8>,
+    /// Whether it came over loopback.
+    pub is_local: bool,
+}
+
+/// The answer, or a sentence that says why there is none.
+pub type Answer = Result<Vec<u8>, String>;
+
+type Handler = Rc<dyn Fn(Question) -> BoxedLocal<Answer>>;
+
+#[derive(Default)]
+pub(crate) struct Handlers(RefCell<BTreeMap<&'static str, Handler>>);
+
+/// Questions on a subject are answered for as long as this lives.
+#[must_use = "the subject is no longer answered once this is dropped"]
+pub struct Answering {
+    node: Node,
+    subject: &'static str,
+}
+
+impl Node {
+    /// Has `handler` answer the questions on `subject`. It is dropped midway if the asker hangs up.
+    pub fn answer(
+        &self,
+        subject: &'static str,
+        handler: impl AsyncFn(Question) -> Answer + 'static,
+    ) -> Answering {
+        let handler = Rc::new(handler);
+        let boxed = move |question| -> BoxedLocal<Answer> {
+            let handler = handler.clone();
+            Box::pin(async move { handler(question).await })
+        };
+        self.0.handlers.0.borrow_mut().insert(subject, Rc::new(boxed));
+        Answering { node: self.clone(), subject }
+    }
+
+    /// Puts a question to the part that answers `subject`. `None` if no such part is running.
+    pub async fn ask(&self, subject: &str, question: Question) -> Option<Answer> {
+        let handler = self.0.handlers.0.borrow().get(subject).cloned()?;
+        Some(handler(question).await)
+    }
+}
+
+impl Drop for Answering {
+    fn drop(&mut self) {
+        let _handler = self.node.0.handlers.0.borrow_mut().remove(self.subject);
+    }
+}

@@ -1,0 +1,32 @@
+//! The private request by which commands and other gateways ask this one something.
+//!
+//! The request is a subject (a string), then a body that fills the rest. The response is an `i16`, then the
+//! answer (with an `i32` length) if that is 0, a sentence if it is 1, and nothing
+//! if it is 2, which means that nobody has the subject.
+
+use dormouse_node::Question;
+
+use super::Call;
+use crate::fault::Fault;
+use crate::wire::Output;
+
+pub(super) async fn answer(mut call: Call<'_>) -> Result<(), Fault> {
+    let parts = call.body.split_first_chunk().and_then(|(length, rest)| {
+        let (subject, body) = rest.split_at_checked(u16::from_be_bytes(*length).into())?;
+        Some((str::from_utf8(subject).ok()?, body))
+    });
+    let (subject, body) = parts.ok_or(Fault::Malformed("a question needs a subject"))?;
+    let is_local = call.connection.socket.peer_addr().ip().to_canonical().is_loopback();
+    // An answer can take as long as the uplink does, which must not keep other requests waiting.
+    call.grant.shrink_to(2 * call.body.len());
+    let question = Question { body: body.to_vec(), is_local };
+    let (code, bytes) = match call.connection.node.ask(subject, question).await {
+        Some(Ok(answer)) => (0, answer),
+        Some(Err(reason)) => (1, reason.into_bytes()),
+        None => (2, Vec::new()),
+    };
+    let mut reserved = call.reserve(2 * bytes.len()).await;
+    let mut output = Output::new(call.head.correlation_id, false);
+    output.i16(code).records(bytes);
+    output.send(&call.connection.socket, &mut reserved).await
+}
