@@ -24,6 +24,7 @@
 //! ```
 
 mod append;
+mod check;
 mod controller;
 mod dead_letters;
 mod driver;
@@ -39,6 +40,7 @@ mod table;
 mod tests;
 
 pub use append::Pending;
+pub use check::{Report, check};
 pub use dead_letters::{DEAD_LETTERS, DeadLetters};
 pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
 pub use dormouse_storage::ProducerState;
