@@ -85,7 +85,7 @@ mod keyed {
         }
 
         fn open<'a>(&self, frame: Frame<'a>) -> Option<Frame<'a>> {
-            match Reply::parse(frame.body) {
+            match <Reply>::parse(frame.body) {
                 // A gateway that has lost the session, or lacks the key, cannot seal these. Neither drops a reading.
                 Some(Reply::Greet | Reply::Refused(Refusal::Key)) => Some(frame),
                 _ => Some(self.key.open(frame, Kind::Reply, &self.greeting.0)?.0),

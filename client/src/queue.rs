@@ -1,6 +1,6 @@
-//! The readings that wait for an acknowledgement, in a ring of bytes.
+//! The readings that wait for an acknowledgement, oldest first.
 
-use heapless::Deque;
+use heapless::Vec;
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 
@@ -29,14 +29,15 @@ impl Time {
     }
 }
 
+#[repr(C)]
 pub(crate) struct Queue<const N: usize> {
-    bytes: Deque<u8, N>,
     readings: u32,
+    bytes: Vec<u8, N>,
 }
 
 impl<const N: usize> Queue<N> {
     pub(crate) const fn new() -> Self {
-        Self { bytes: Deque::new(), readings: 0 }
+        Self { bytes: Vec::new(), readings: 0 }
     }
 
     pub(crate) fn len(&self) -> u32 {
@@ -67,20 +68,18 @@ impl<const N: usize> Queue<N> {
                 return Ok(());
             }
         };
-        while self.bytes.len() > start {
-            self.bytes.pop_back();
-        }
+        self.bytes.truncate(start);
         Err(error)
     }
 
-    /// Removes the oldest reading, and returns the bytes that it took.
-    #[inline(never)]
-    pub(crate) fn pop(&mut self) -> usize {
-        let size_bytes = HEADER_BYTES + self.payload_bytes(0);
-        for _ in 0..size_bytes {
-            self.bytes.pop_front();
-        }
-        self.readings -= 1;
+    /// Removes the oldest `count` readings, and returns the bytes that they took.
+    pub(crate) fn pop(&mut self, count: u32) -> usize {
+        let size_bytes = (0..count).fold(0, |at, _| at + HEADER_BYTES + self.payload_bytes(at));
+        // Byte by byte, since `memmove` is a third of the client's size.
+        let rest_bytes = self.bytes.len() - size_bytes;
+        (0..rest_bytes).for_each(|at| self.set(at, self.get(at + size_bytes)));
+        self.bytes.truncate(rest_bytes);
+        self.readings -= count;
         size_bytes
     }
 
@@ -122,7 +121,7 @@ impl<const N: usize> Queue<N> {
 
 /// Appends what fits and counts it all, which tells a full queue from a reading that is too large.
 struct Appender<'a, const N: usize> {
-    bytes: &'a mut Deque<u8, N>,
+    bytes: &'a mut Vec<u8, N>,
     offered: usize,
 }
 
@@ -131,7 +130,7 @@ impl<const N: usize> Appender<'_, N> {
     fn extend(&mut self, bytes: &[u8]) {
         self.offered = self.offered.saturating_add(bytes.len());
         for &byte in bytes {
-            let _ = self.bytes.push_back(byte);
+            let _ = self.bytes.push(byte);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::queue::{HEADER_BYTES, Queue, Time};
 use crate::{NoKey, Protection, QueueError};
 use crate::wire::{
     Frame, FrameWriter, Hello, MAX_FRAME_BYTES, MAX_IN_FLIGHT, MAX_REPLY_BYTES, Readings, Refusal, Reply,
-    Resume, SESSION_READINGS, Ticket, schema,
+    SESSION_READINGS, Ticket, schema,
 };
 
 /// The first wait for an answer. Each silence doubles it, [`MAX_DOUBLINGS`] times at most.
@@ -87,6 +87,8 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
     ///
     /// `boot` must differ from one start of the device to the next, as a counter or a random number
     /// does, if the link can repeat an old frame. TCP and a serial line cannot, so any value will do.
+    // Out of line, so that it is built in place and not copied.
+    #[inline(never)]
     pub const fn new(device: &'a str, topic: &'a str, boot: u32) -> Self {
         const {
             assert!(FRAME <= MAX_FRAME_BYTES, "FRAME is larger than a gateway takes");
@@ -224,21 +226,11 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
         let mut out = FrameWriter::new(&mut self.outgoing);
         if self.phase == Phase::MustGreet {
             self.greetings = self.greetings.wrapping_add(1);
-            let hello = Hello {
-                boot: self.boot,
-                attempt: self.greetings,
-                resume: self.ticket.map(|ticket| Resume {
-                    ticket,
-                    first: self.first,
-                    in_doubt: self.sent > 0,
-                }),
-                device: self.device,
-                topic: self.topic,
-                schema: self.schema,
-            };
             out.delimit();
             self.protection.begin(&mut out, Some(self.device));
-            hello.write_body(&mut out);
+            let resume = self.ticket.as_ref().map(|ticket| (ticket, self.first, self.sent > 0));
+            Hello::begin(&mut out, self.boot, self.greetings, resume);
+            Hello::describe(&mut out, self.device, self.topic, self.schema);
             self.protection.end(&mut out, 0, None);
             self.answer_salt = out.finish(0);
             self.phase = Phase::Greeted;
@@ -279,13 +271,34 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
                 let _ = self.incoming.push(byte);
                 continue;
             }
-            let reply = Frame::open(&mut self.incoming)
-                .and_then(|frame| self.protection.open(frame))
-                .and_then(|frame| Some((Reply::parse(frame.body)?, frame.salt)));
-            self.incoming.clear();
-            if let Some((reply, salt)) = reply {
-                outcome = outcome.and(self.handle(reply, salt, now_ms));
+            let frame = Frame::open(&mut self.incoming).and_then(|frame| self.protection.open(frame));
+            if let Some(frame) = frame
+                && let Some(reply) = Reply::<&[u8; 24]>::parse(frame.body)
+            {
+                let salt = frame.salt;
+                let answers = self.phase == Phase::Greeted && salt == self.answer_salt;
+                match reply {
+                    Reply::Welcome { ticket, stored } if answers => {
+                        // Byte by byte, since `memcpy` is a tenth of the client's size.
+                        let kept = self.ticket.get_or_insert(Ticket([0; 24]));
+                        kept.0.iter_mut().zip(ticket).for_each(|(kept, &byte)| *kept = core::hint::black_box(byte));
+                        self.enter(Phase::Open);
+                        self.acknowledge(stored);
+                    }
+                    Reply::Ack { stored } if self.ticket.as_ref().is_some_and(|ticket| ticket.salt() == salt) => {
+                        self.acknowledge(stored);
+                    }
+                    Reply::Refused(Refusal::UnknownSession) if answers => self.end_session(self.sent_before_greeting),
+                    Reply::Refused(refusal) if answers => (self.phase, outcome) = (Phase::Resting, Err(refusal)),
+                    Reply::Wait { ms } if salt == 0 => {
+                        self.phase = Phase::Resting;
+                        self.deadline_ms = Some(now_ms + u64::from(ms));
+                    }
+                    Reply::Greet if salt == 0 && self.phase == Phase::Open => self.enter(Phase::MustGreet),
+                    _ => {}
+                }
             }
+            self.incoming.clear();
         }
         outcome
     }
@@ -321,32 +334,6 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
         crate::wire::crc32(self.schema) ^ sizes
     }
 
-    fn handle(&mut self, reply: Reply, salt: u32, now_ms: u64) -> Result<(), Refusal> {
-        let answers = self.phase == Phase::Greeted && salt == self.answer_salt;
-        match reply {
-            Reply::Welcome { ticket, stored } if answers => {
-                self.ticket = Some(ticket);
-                self.enter(Phase::Open);
-                self.acknowledge(stored);
-            }
-            Reply::Ack { stored } if self.ticket.as_ref().is_some_and(|ticket| ticket.salt() == salt) => {
-                self.acknowledge(stored);
-            }
-            Reply::Refused(Refusal::UnknownSession) if answers => self.end_session(self.sent_before_greeting),
-            Reply::Refused(refusal) if answers => {
-                self.phase = Phase::Resting;
-                return Err(refusal);
-            }
-            Reply::Wait { ms } if salt == 0 => {
-                self.phase = Phase::Resting;
-                self.deadline_ms = Some(now_ms + u64::from(ms));
-            }
-            Reply::Greet if salt == 0 && self.phase == Phase::Open => self.enter(Phase::MustGreet),
-            _ => {}
-        }
-        Ok(())
-    }
-
     fn acknowledge(&mut self, stored: u32) {
         let count = stored.saturating_sub(self.first);
         if count > self.sent {
@@ -371,9 +358,7 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
     }
 
     fn remove(&mut self, count: u32) {
-        for _ in 0..count {
-            self.cursor_bytes = self.cursor_bytes.saturating_sub(self.queue.pop());
-        }
+        self.cursor_bytes = self.cursor_bytes.saturating_sub(self.queue.pop(count));
         self.first += count;
         self.sent -= count;
         self.cursor = self.cursor.saturating_sub(count);

@@ -1,5 +1,5 @@
 use super::*;
-use crate::wire::Stamp;
+use crate::wire::{Resume, Stamp};
 
 const TICKET: Ticket = Ticket([7; 24]);
 

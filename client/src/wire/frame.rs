@@ -123,6 +123,7 @@ impl<'a> FrameWriter<'a> {
         self.byte(value as u8);
     }
 
+    #[inline(never)]
     pub(super) fn prefixed(&mut self, bytes: &[u8]) {
         self.varint(bytes.len() as u64);
         self.bytes(bytes);

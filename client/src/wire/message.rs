@@ -23,6 +23,12 @@ impl Ticket {
     }
 }
 
+impl From<&[u8; 24]> for Ticket {
+    fn from(bytes: &[u8; 24]) -> Self {
+        Self(*bytes)
+    }
+}
+
 /// A device introduces itself, to open a session or to carry one on over this link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello<'a> {
@@ -58,25 +64,32 @@ impl<'a> Hello<'a> {
     /// Writes the frame, and returns the salt that its answer will have.
     pub fn write(&self, out: &mut FrameWriter) -> u32 {
         out.delimit();
-        self.write_body(out);
+        let resume = self.resume.as_ref().map(|resume| (&resume.ticket, resume.first, resume.in_doubt));
+        Self::begin(out, self.boot, self.attempt, resume);
+        Self::describe(out, self.device, self.topic, self.schema);
         out.finish(0)
     }
 
-    pub(crate) fn write_body(&self, out: &mut FrameWriter) {
+    /// The first half of the body. A session writes it from its own fields, which saves copying them.
+    pub(crate) fn begin(out: &mut FrameWriter, boot: u32, attempt: u32, resume: Option<(&Ticket, u32, bool)>) {
         out.bytes(&[HELLO, VERSION]);
-        out.u32(self.boot);
-        out.u32(self.attempt);
-        match &self.resume {
+        out.u32(boot);
+        out.u32(attempt);
+        match resume {
             None => out.byte(0),
-            Some(resume) => {
-                out.byte(1 + u8::from(resume.in_doubt));
-                out.bytes(&resume.ticket.0);
-                out.u32(resume.first);
+            Some((ticket, first, in_doubt)) => {
+                out.byte(1 + u8::from(in_doubt));
+                out.bytes(&ticket.0);
+                out.u32(first);
             }
         }
-        for field in [self.device.as_bytes(), self.topic.as_bytes(), self.schema] {
-            out.prefixed(field);
-        }
+    }
+
+    /// The second half.
+    pub(crate) fn describe(out: &mut FrameWriter, device: &str, topic: &str, schema: &[u8]) {
+        out.prefixed(device.as_bytes());
+        out.prefixed(topic.as_bytes());
+        out.prefixed(schema);
     }
 
     /// Returns `None` unless `frame` is an intact greeting.
@@ -92,10 +105,10 @@ impl<'a> Hello<'a> {
     fn parse_fields(fields: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(fields);
         let (boot, attempt) = (reader.u32()?, reader.u32()?);
-        let resume = match reader.array()? {
+        let resume = match *reader.array()? {
             [0] => None,
             [state @ (1 | 2)] => {
-                Some(Resume { ticket: Ticket(reader.array()?), first: reader.u32()?, in_doubt: state == 2 })
+                Some(Resume { ticket: reader.array()?.into(), first: reader.u32()?, in_doubt: state == 2 })
             }
             _ => return None,
         };
@@ -250,13 +263,13 @@ impl core::fmt::Display for Refusal {
     }
 }
 
-/// What a gateway says to a device.
+/// What a gateway says to a device. Firmware borrows the ticket, as `&[u8; 24]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum Reply<T = Ticket> {
     /// The answer to a greeting: this link now carries the session.
     Welcome {
         /// The session.
-        ticket: Ticket,
+        ticket: T,
         /// Every reading with a lower number is flushed.
         stored: u32,
     },
@@ -303,12 +316,14 @@ impl Reply {
             Self::Greet => out.byte(GREET),
         }
     }
+}
 
+impl<'a, T: From<&'a [u8; 24]>> Reply<T> {
     /// Reads a frame's body; the caller checks its salt. Bytes after the known fields are ignored.
-    pub fn parse(body: &[u8]) -> Option<Self> {
+    pub fn parse(body: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(body);
         Some(match reader.array()? {
-            [WELCOME] => Self::Welcome { ticket: Ticket(reader.array()?), stored: reader.u32()? },
+            [WELCOME] => Self::Welcome { ticket: reader.array()?.into(), stored: reader.u32()? },
             [REFUSED] => Self::Refused(Refusal::from_code(*reader.0.first()?)),
             [ACK] => Self::Ack { stored: reader.u32()? },
             [WAIT] => Self::Wait { ms: reader.u32()? },
@@ -320,14 +335,15 @@ impl Reply {
 
 struct Reader<'a>(&'a [u8]);
 
-impl Reader<'_> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+impl<'a> Reader<'a> {
+    fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
-        Some(*bytes)
+        Some(bytes)
     }
 
+    #[inline(never)]
     fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_le_bytes)
+        self.array().copied().map(u32::from_le_bytes)
     }
 }
