@@ -4,8 +4,8 @@ use postcard_schema::Schema;
 use serde::Serialize;
 
 use crate::error::unless_in_doubt;
-use crate::{Error, NoKey, Protection, QueueError, Session};
 use crate::wire::MAX_REPLY_BYTES;
+use crate::{Error, NoKey, Protection, QueueError, Session};
 
 /// A way to reach the gateway, and a clock. After an error, the next write may use a new connection.
 pub trait Transport {

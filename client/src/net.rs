@@ -37,7 +37,8 @@ const DATAGRAM_BYTES: usize = 1200;
 /// device.send(&Climate { temperature: 23.7, occupied: true })?; // Now it is on the gateway's disk.
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub type TcpDevice<'a, T, K = NoKey> = Device<'a, T, Failover<Tcp, Vec<Tcp>>, QUEUE_BYTES, MAX_FRAME_BYTES, K>;
+pub type TcpDevice<'a, T, K = NoKey> =
+    Device<'a, T, Failover<Tcp, Vec<Tcp>>, QUEUE_BYTES, MAX_FRAME_BYTES, K>;
 
 /// The same, over UDP.
 pub type UdpDevice<'a, T, K = NoKey> = Device<'a, T, Failover<Udp, Vec<Udp>>, QUEUE_BYTES, DATAGRAM_BYTES, K>;
@@ -51,13 +52,17 @@ where
     ///
     /// `gateways` is a `HOST:PORT`, or several with commas between, which are tried in turn.
     pub fn connect(gateways: impl ToString, device: &'a str, topic: &'a str) -> Self {
-        let transports = gateways.to_string().split(',').map(|gateway| gateway.trim().to_owned().into()).collect();
+        let transports =
+            gateways.to_string().split(',').map(|gateway| gateway.trim().to_owned().into()).collect();
         Self::new(Session::new(device, topic, random() as u32), Failover::new(transports))
     }
 
     /// Seals its frames with `key`, which `dormouse devices add` prints.
     #[cfg(feature = "keys")]
-    pub fn with_key(self, key: &[u8; 16]) -> Device<'a, T, Failover<L, Vec<L>>, QUEUE_BYTES, FRAME, crate::Keyed> {
+    pub fn with_key(
+        self,
+        key: &[u8; 16],
+    ) -> Device<'a, T, Failover<L, Vec<L>>, QUEUE_BYTES, FRAME, crate::Keyed> {
         self.map_session(|session| session.with_key(key, random()))
     }
 }

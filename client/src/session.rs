@@ -6,11 +6,11 @@ use postcard_schema::Schema;
 use serde::Serialize;
 
 use crate::queue::{HEADER_BYTES, Queue, Time};
-use crate::{NoKey, Protection, QueueError};
 use crate::wire::{
     Frame, FrameWriter, Hello, MAX_FRAME_BYTES, MAX_IN_FLIGHT, MAX_REPLY_BYTES, Readings, Refusal, Reply,
     SESSION_READINGS, Ticket, schema,
 };
+use crate::{NoKey, Protection, QueueError};
 
 /// The first wait for an answer. Each silence doubles it, [`MAX_DOUBLINGS`] times at most.
 const RESEND_AFTER_MS: u32 = 2000;
@@ -245,7 +245,10 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
             self.protection.begin(&mut out, None);
             Readings::begin(&mut out, self.first + start);
             while self.cursor < self.queue.len().min(SESSION_READINGS - self.first)
-                && out.has_room(K::OVERHEAD_BYTES + Readings::OVERHEAD_BYTES - 2 + self.queue.payload_bytes(self.cursor_bytes))
+                && out.has_room(
+                    K::OVERHEAD_BYTES + Readings::OVERHEAD_BYTES - 2
+                        + self.queue.payload_bytes(self.cursor_bytes),
+                )
             {
                 self.cursor_bytes = self.queue.write(self.cursor_bytes, now_ms, &mut out);
                 self.cursor += 1;
@@ -281,15 +284,24 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
                     Reply::Welcome { ticket, stored } if answers => {
                         // Byte by byte, since `memcpy` is a tenth of the client's size.
                         let kept = self.ticket.get_or_insert(Ticket([0; 24]));
-                        kept.0.iter_mut().zip(ticket).for_each(|(kept, &byte)| *kept = core::hint::black_box(byte));
+                        kept.0
+                            .iter_mut()
+                            .zip(ticket)
+                            .for_each(|(kept, &byte)| *kept = core::hint::black_box(byte));
                         self.enter(Phase::Open);
                         self.acknowledge(stored);
                     }
-                    Reply::Ack { stored } if self.ticket.as_ref().is_some_and(|ticket| ticket.salt() == salt) => {
+                    Reply::Ack { stored }
+                        if self.ticket.as_ref().is_some_and(|ticket| ticket.salt() == salt) =>
+                    {
                         self.acknowledge(stored);
                     }
-                    Reply::Refused(Refusal::UnknownSession) if answers => self.end_session(self.sent_before_greeting),
-                    Reply::Refused(refusal) if answers => (self.phase, outcome) = (Phase::Resting, Err(refusal)),
+                    Reply::Refused(Refusal::UnknownSession) if answers => {
+                        self.end_session(self.sent_before_greeting)
+                    }
+                    Reply::Refused(refusal) if answers => {
+                        (self.phase, outcome) = (Phase::Resting, Err(refusal))
+                    }
                     Reply::Wait { ms } if salt == 0 => {
                         self.phase = Phase::Resting;
                         self.deadline_ms = Some(now_ms + u64::from(ms));
@@ -303,13 +315,20 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
         outcome
     }
 
-    pub(crate) fn push<R: Serialize + ?Sized>(&mut self, reading: &R, time: Time, ms: u64) -> Result<(), QueueError> {
+    pub(crate) fn push<R: Serialize + ?Sized>(
+        &mut self,
+        reading: &R,
+        time: Time,
+        ms: u64,
+    ) -> Result<(), QueueError> {
         self.queue.push(reading, time, ms, self.max_payload_bytes()?)
     }
 
     pub(crate) fn max_payload_bytes(&self) -> Result<usize, QueueError> {
         let described_bytes = self.device.len() + self.topic.len() + self.schema.len();
-        if K::greeting_overhead_bytes(self.device) + Hello::OVERHEAD_BYTES + described_bytes > Self::MAX_BODY_BYTES {
+        if K::greeting_overhead_bytes(self.device) + Hello::OVERHEAD_BYTES + described_bytes
+            > Self::MAX_BODY_BYTES
+        {
             return Err(QueueError::GreetingTooLarge);
         }
         Ok((QUEUE - HEADER_BYTES).min(Self::MAX_BODY_BYTES - K::OVERHEAD_BYTES - Readings::OVERHEAD_BYTES))

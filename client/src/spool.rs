@@ -123,7 +123,9 @@ where
         let room = self.flash.payload_room(room_bytes);
         let payload_bytes = match postcard::to_slice(reading, room) {
             Ok(payload) => payload.len(),
-            Err(postcard::Error::SerializeBufferFull) => return Err(SpoolError::NotQueued(QueueError::TooLarge)),
+            Err(postcard::Error::SerializeBufferFull) => {
+                return Err(SpoolError::NotQueued(QueueError::TooLarge));
+            }
             Err(_) => return Err(SpoolError::NotQueued(QueueError::Unserializable)),
         };
         self.is_next_sure = false;

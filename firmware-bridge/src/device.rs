@@ -1,12 +1,107 @@
 //! The gateway's side of the protocol that `dormouse-client` speaks.
 
+pub mod admin;
 mod convert;
 mod decode;
+mod keys;
 mod ledger;
 mod link;
+mod roster;
+mod serial;
 mod shape;
+mod stream;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod udp;
 
-pub use tcp::serve;
+use std::cell::RefCell;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+
+use dormouse_net::Listener;
+use dormouse_node::Node;
+use smol::future::FutureExt;
+use smol::{Async, LocalExecutor};
+
+use self::convert::Converters;
+use self::keys::Keys;
+pub use self::link::Admission;
+use self::link::Link;
+use self::roster::Roster;
+pub use self::serial::SerialPort;
+use crate::flat::FlatObject;
+
+/// How many ports that the system chooses for TCP may turn out to be taken for UDP.
+const PORT_ATTEMPTS: usize = 8;
+
+/// What all links share.
+struct Bridge {
+    node: Node,
+    keys: Keys,
+    roster: RefCell<Roster>,
+    converters: Converters,
+    /// Every reading's JSON is built here.
+    scratch: RefCell<FlatObject>,
+}
+
+impl Bridge {
+    fn new(node: Node) -> io::Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            keys: Keys::new(node.clone())?,
+            roster: RefCell::new(Roster::new(&node.memory().sessions)),
+            converters: Converters::default(),
+            scratch: RefCell::new(FlatObject::new()),
+            node,
+        }))
+    }
+}
+
+/// One port, bound for both TCP and UDP.
+pub struct Network {
+    tcp: Listener,
+    udp: Async<UdpSocket>,
+    admission: Admission,
+}
+
+impl Network {
+    /// Binds `address`.
+    pub fn bind(address: SocketAddr, admission: Admission) -> io::Result<Self> {
+        let mut attempts = 1;
+        loop {
+            let tcp = Listener::bind(address)?;
+            match udp::bind(tcp.local_addr()) {
+                Err(_) if address.port() == 0 && attempts < PORT_ATTEMPTS => attempts += 1,
+                udp => return Ok(Self { tcp, udp: udp?, admission }),
+            }
+        }
+    }
+
+    /// The bound address, with the port that the system chose if it was zero.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.tcp.local_addr()
+    }
+}
+
+/// Stores the readings of the devices on `network` and on `serial_ports`, and answers [`admin`] requests.
+/// It returns only if the system fails.
+pub async fn serve(
+    node: Node,
+    network: Option<Network>,
+    serial_ports: Vec<SerialPort>,
+    executor: &LocalExecutor<'_>,
+) -> io::Error {
+    let bridge = match Bridge::new(node) {
+        Ok(bridge) => bridge,
+        Err(error) => return error,
+    };
+    let _answering = admin::answer(&bridge);
+    // Whoever can plug into the gateway is let in.
+    let serve_port = |port| executor.spawn(serial::serve(port, Link::new(bridge.clone(), Admission::Anyone)));
+    let _serial_tasks: Vec<_> = serial_ports.into_iter().map(serve_port).collect();
+
+    let Some(Network { tcp, udp, admission }) = network else { return std::future::pending().await };
+    let datagrams = udp::serve(&bridge, udp, admission, executor);
+    tcp::serve(&bridge, tcp, admission, executor).or(datagrams).await
+}

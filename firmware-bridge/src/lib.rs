@@ -5,17 +5,18 @@
 //!
 //! ```
 //! use dormouse_base::Offset;
+//! use dormouse_bridge::{Admission, Network, serve};
 //! use dormouse_client::TcpDevice;
 //! use dormouse_node::{Config, Node};
 //!
 //! let executor = smol::LocalExecutor::new();
 //! smol::block_on(executor.run(async {
 //!     let node = Node::open(dormouse_storage::SimDisk::new(1).mount(), Config::default(), &executor).await?;
-//!     let listener = dormouse_net::Listener::bind("127.0.0.1:0".parse()?)?;
-//!     let address = listener.local_addr();
+//!     let network = Network::bind("127.0.0.1:0".parse()?, Admission::Anyone)?;
+//!     let address = network.local_addr();
 //!
 //!     let device = smol::unblock(move || TcpDevice::connect(address, "boiler", "heat").send(&61.5));
-//!     let bridge = async { panic!("{}", dormouse_bridge::serve(node.clone(), listener, &executor).await) };
+//!     let bridge = async { panic!("{}", serve(node.clone(), Some(network), Vec::new(), &executor).await) };
 //!     smol::future::or(device, bridge).await?;
 //!     assert_eq!(node.topic("heat").unwrap().partitions()[0].high_watermark(), Offset(1));
 //!     Ok::<(), Box<dyn std::error::Error>>(())
@@ -23,8 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod dead_letters;
 mod device;
 mod flat;
 
-pub use device::serve;
+pub use device::{Admission, Network, SerialPort, admin, serve};

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use dormouse_harness::{Client, Gateway, Kafka};
 
 use crate::TOPIC;
+use crate::mqtt::Mosquitto;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Contender {
@@ -16,6 +17,8 @@ pub enum Contender {
     Kafka,
     /// Apache Kafka, set to flush before it acknowledges
     KafkaFlushing,
+    /// Mosquitto, queueing for a subscriber that is away: it does not flush
+    Mosquitto,
 }
 
 /// Each flush blocks an I/O thread, so Kafka gets one for every partition of the fleet.
@@ -29,6 +32,7 @@ pub struct Broker {
 enum Server {
     Dormouse(Gateway),
     Kafka(Kafka),
+    Mosquitto(Mosquitto),
 }
 
 impl Broker {
@@ -38,6 +42,7 @@ impl Broker {
             Contender::Dormouse => Server::Dormouse(Gateway::new_in(dormouse, folder).started()),
             Contender::Kafka => Server::Kafka(Kafka::start_in(folder, &[])),
             Contender::KafkaFlushing => Server::Kafka(Kafka::start_in(folder, &FLUSHING)),
+            Contender::Mosquitto => Server::Mosquitto(Mosquitto::start_in(folder)),
         };
         Self { server, folder: folder.to_owned() }
     }
@@ -46,13 +51,20 @@ impl Broker {
         match &self.server {
             Server::Dormouse(gateway) => gateway.address(),
             Server::Kafka(kafka) => kafka.address(),
+            Server::Mosquitto(mosquitto) => mosquitto.port.address(),
         }
+    }
+
+    pub fn device_address(&self) -> SocketAddr {
+        let Server::Dormouse(gateway) = &self.server else { panic!("only Dormouse takes devices") };
+        gateway.device_address()
     }
 
     pub fn process_id(&self) -> u32 {
         match &self.server {
             Server::Dormouse(gateway) => gateway.process().id(),
             Server::Kafka(kafka) => kafka.process().id(),
+            Server::Mosquitto(mosquitto) => mosquitto.process.id(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! *fleet*: many connections that each send one keyed reading, and wait for it to be acknowledged.
 
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::{self, Command};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use crate::brokers::Broker;
 use crate::meter::{Meter, Sample};
 
 pub const PARTITIONS: i32 = 32;
-const SENDERS: usize = 200;
+pub const SENDERS: usize = 200;
 
 /// What one sender sends. `tests/peers/franz/fleet.go` follows the same plan.
 struct Plan<'a> {
@@ -35,55 +36,87 @@ impl<'a> Plan<'a> {
     }
 }
 
-struct Sender<'a> {
+/// One connection, in any protocol.
+pub trait Sender {
+    fn socket(&self) -> BorrowedFd<'_>;
+    /// Sends the next reading.
+    fn send(&mut self);
+    /// Reads what has come, and says whether all that was sent is now acknowledged.
+    fn receive(&mut self) -> bool;
+}
+
+struct KafkaSender<'a> {
     plan: Plan<'a>,
     client: Client,
     producer: Producer,
     sent: usize,
-    sent_at: Instant,
 }
 
-impl Sender<'_> {
+impl Sender for KafkaSender<'_> {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.client.socket().as_fd()
+    }
+
     fn send(&mut self) {
         let batch = self.producer.batch(Codec::None, Some(&self.plan.key), [self.plan.reading(self.sent)]);
         self.sent += 1;
-        self.sent_at = Instant::now();
         self.client.send_batches(TOPIC, [(self.plan.partition, batch)]);
+    }
+
+    fn receive(&mut self) -> bool {
+        self.client.acknowledgement().unwrap();
+        true
     }
 }
 
-/// One round from one thread, at one write and one read a reading.
-pub fn run(broker: &Broker, lines: &[String], duration: Duration) -> Sample {
-    let starts = broker.end_offsets(PARTITIONS);
+/// An epoll whose events carry each sender's index.
+pub fn watch(senders: &[impl Sender]) -> OwnedFd {
     let poller = epoll::create(CreateFlags::CLOEXEC).unwrap();
-    let connect = |number| {
-        let mut client = Client::connect(broker.address());
-        epoll::add(&poller, client.socket(), EventData::new_u64(number as u64), EventFlags::IN).unwrap();
-        let producer = client.new_producer();
-        Sender { plan: Plan::new(number, lines), client, producer, sent: 0, sent_at: Instant::now() }
-    };
-    let mut senders: Vec<_> = (0..SENDERS).map(connect).collect();
-    let (mut latencies, mut ready) = (Vec::new(), Vec::with_capacity(SENDERS));
+    for (index, sender) in (0..).zip(senders) {
+        epoll::add(&poller, sender.socket(), EventData::new_u64(index), EventFlags::IN).unwrap();
+    }
+    poller
+}
 
+/// The indexes of the senders that have something to read, once there are any or `timeout` has passed.
+pub fn ready(poller: &OwnedFd, timeout: Duration) -> impl ExactSizeIterator<Item = usize> + use<> {
+    let (mut events, timeout) = (Vec::with_capacity(SENDERS), timeout.try_into().unwrap());
+    rustix::io::retry_on_intr(|| epoll::wait(poller, spare_capacity(&mut events), Some(&timeout))).unwrap();
+    events.into_iter().map(|event| event.data.u64() as usize)
+}
+
+/// One round from one thread, at one write and one read a reading.
+pub fn drive(broker: &Broker, senders: &mut [impl Sender], duration: Duration) -> Sample {
+    let (poller, mut latencies) = (watch(senders), Vec::new());
     let meter = Meter::start(broker, process::id());
     let deadline = Instant::now() + duration;
+    let mut sent_at = vec![Instant::now(); senders.len()];
     senders.iter_mut().for_each(Sender::send);
-    let mut waiting = SENDERS;
+    let mut waiting = senders.len();
     while waiting > 0 {
-        let timeout = PATIENCE.try_into().unwrap();
-        let count =
-            rustix::io::retry_on_intr(|| epoll::wait(&poller, spare_capacity(&mut ready), Some(&timeout)));
-        assert!(count.unwrap() > 0, "the broker stopped answering");
-        for event in ready.drain(..) {
-            let sender = &mut senders[event.data.u64() as usize];
-            sender.client.acknowledgement().unwrap();
-            let now = Instant::now();
-            latencies.push(now - sender.sent_at);
-            if now < deadline { sender.send() } else { waiting -= 1 }
+        let indexes = ready(&poller, PATIENCE);
+        assert!(indexes.len() > 0, "the broker stopped answering");
+        for index in indexes {
+            if senders[index].receive() {
+                let now = Instant::now();
+                latencies.push(now - std::mem::replace(&mut sent_at[index], now));
+                if now < deadline { senders[index].send() } else { waiting -= 1 }
+            }
         }
     }
-    let sample = meter.stop()(latencies.len(), latencies);
+    meter.stop()(latencies.len(), latencies)
+}
 
+/// One round in Kafka's protocol.
+pub fn run(broker: &Broker, lines: &[String], duration: Duration) -> Sample {
+    let starts = broker.end_offsets(PARTITIONS);
+    let connect = |number| {
+        let mut client = Client::connect(broker.address());
+        let producer = client.new_producer();
+        KafkaSender { plan: Plan::new(number, lines), client, producer, sent: 0 }
+    };
+    let mut senders: Vec<_> = (0..SENDERS).map(connect).collect();
+    let sample = drive(broker, &mut senders, duration);
     read_back(broker, lines, &starts, senders.iter().map(|sender| sender.sent));
     sample
 }

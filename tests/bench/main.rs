@@ -2,8 +2,10 @@
 
 mod brokers;
 mod bulk;
+mod devices;
 mod fleet;
 mod meter;
+mod mqtt;
 mod report;
 
 use std::path::PathBuf;
@@ -35,10 +37,14 @@ struct Options {
     #[arg(long, value_name = "DIR", default_value = env!("CARGO_TARGET_TMPDIR"))]
     disk: PathBuf,
     /// The workloads to run
-    #[arg(long, value_delimiter = ',', default_value = "fleet,fleet-franz,bulk,bulk-zstd")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "fleet,fleet-franz,fleet-tcp,fleet-udp,fleet-mqtt,crowd,bulk,bulk-zstd"
+    )]
     workloads: Vec<Workload>,
     /// The brokers to run them against
-    #[arg(long, value_delimiter = ',', default_value = "dormouse,kafka,kafka-flushing")]
+    #[arg(long, value_delimiter = ',', default_value = "dormouse,kafka,kafka-flushing,mosquitto")]
     brokers: Vec<Contender>,
     /// The Dormouse binary to measure
     #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_dormouse"))]
@@ -66,10 +72,27 @@ enum Workload {
     Fleet,
     /// The same, sent by the franz-go client
     FleetFranz,
+    /// The same, sent by devices in Dormouse's own protocol over TCP
+    FleetTcp,
+    /// The same over UDP
+    FleetUdp,
+    /// The same in MQTT, at QoS 1
+    FleetMqtt,
+    /// 10,000 devices that each send a reading a second over UDP
+    Crowd,
     /// One batching producer, then one consumer
     Bulk,
     /// The same, compressed by the producer
     BulkZstd,
+}
+
+impl Workload {
+    fn suits(self, contender: Contender) -> bool {
+        match self {
+            Self::FleetTcp | Self::FleetUdp | Self::Crowd => matches!(contender, Contender::Dormouse),
+            _ => matches!(self, Self::FleetMqtt) == matches!(contender, Contender::Mosquitto),
+        }
+    }
 }
 
 fn main() {
@@ -77,7 +100,7 @@ fn main() {
     let lines = Reading::lines(options.data.as_deref(), GENERATED_READINGS);
     let mut report = Report::default();
     for &workload in &options.workloads {
-        for &contender in &options.brokers {
+        for &contender in options.brokers.iter().filter(|&&contender| workload.suits(contender)) {
             measure(&options, &lines, workload, contender, &mut report);
         }
     }
@@ -93,20 +116,29 @@ fn measure(
     report: &mut Report,
 ) {
     let (folder, partitions) = match workload {
-        Workload::Fleet | Workload::FleetFranz => {
-            (options.card.as_ref().unwrap_or(&options.disk), fleet::PARTITIONS)
-        }
         Workload::Bulk | Workload::BulkZstd => (&options.disk, bulk::PARTITIONS),
+        _ => (options.card.as_ref().unwrap_or(&options.disk), fleet::PARTITIONS),
     };
     let broker = Broker::start(contender, &options.binary, folder);
     sleep(Duration::from_secs(1));
     let idle_mib = meter::memory_mib(broker.process_id(), "VmRSS");
-    Client::connect(broker.address()).create_topic(TOPIC, partitions);
+    match contender {
+        Contender::Mosquitto => mqtt::subscribe(broker.address()),
+        _ => Client::connect(broker.address()).create_topic(TOPIC, partitions),
+    }
 
     for round in 0..options.warm_ups + options.repeats {
         let samples: Vec<(&str, Sample)> = match workload {
             Workload::Fleet => vec![("", fleet::run(&broker, lines, options.fleet_time))],
             Workload::FleetFranz => vec![("", fleet::run_on_franz(&broker, lines, options.fleet_time))],
+            Workload::FleetTcp => {
+                vec![("", devices::fleet(&broker, lines, options.fleet_time, devices::tcp))]
+            }
+            Workload::FleetUdp => {
+                vec![("", devices::fleet(&broker, lines, options.fleet_time, devices::udp))]
+            }
+            Workload::FleetMqtt => vec![("", mqtt::fleet(&broker, lines, options.fleet_time))],
+            Workload::Crowd => vec![("", devices::crowd(&broker, lines, options.fleet_time))],
             Workload::Bulk => bulk::run(&broker, lines, options.bulk_records, Codec::None),
             Workload::BulkZstd => bulk::run(&broker, lines, options.bulk_records, Codec::Zstd),
         };

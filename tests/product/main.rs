@@ -2,6 +2,7 @@
 
 mod bad_requests;
 mod commands;
+mod devices;
 mod lifecycle;
 mod settings;
 mod uplink;

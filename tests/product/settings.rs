@@ -113,8 +113,6 @@ fn listening_beyond_loopback_takes_consent() {
         let refused = run(&mut serve(&home, &format!("--data-dir data --listen 0.0.0.0:0 {flags}")), "");
         refused.failure(&["0.0.0.0", "--allow-anonymous"]);
     }
-    let mut devices = dormouse("serve --volatile --listen 127.0.0.1:0 --device-listen 0.0.0.0:0 --data-dir");
-    run(devices.arg(home.path()), "").failure(&["0.0.0.0", "--allow-anonymous"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod check;
 mod consume;
+mod devices;
 mod produce;
 mod remote;
 mod serve;
@@ -24,6 +25,8 @@ enum Command {
     Consume(consume::Args),
     /// List, create, describe and delete topics
     Topics(topics::Args),
+    /// Manage devices' keys, and see when each was last heard
+    Devices(devices::Args),
     /// Send readings from simulated devices
     Simulate(simulate::Args),
     /// Verify the data folder of a stopped gateway
@@ -41,6 +44,7 @@ pub fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
+        Command::Devices(args) => devices::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Check(args) => check::run(args),
     };

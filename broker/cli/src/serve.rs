@@ -12,6 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use async_signal::{Signal, Signals};
 use dormouse_base::{Clock, Memory};
+use dormouse_bridge::{Admission, Network};
 use dormouse_net::Listener;
 use dormouse_node::{Config, Node};
 use dormouse_storage::{Folder, Limits};
@@ -26,13 +27,12 @@ pub fn run(args: Args) -> Result<()> {
     let args = args.with_config_file()?;
     let data_dir = args.data_dir()?;
     let in_folder = || format!("cannot use the data folder {data_dir:?}");
-    for address in args.device_listen.0.into_iter().chain([args.listen]) {
-        ensure!(
-            args.allow_anonymous || address.ip().to_canonical().is_loopback(),
-            "anyone who can reach {address} could read, write and delete data, since there is no authentication; \
-             listen on 127.0.0.1, or give --allow-anonymous if that network is trusted"
-        );
-    }
+    ensure!(
+        is_open_to_anyone(&args, args.listen),
+        "anyone who can reach {} could read, write and delete data, since there is no authentication; \
+         listen on 127.0.0.1, or give --allow-anonymous if that network is trusted",
+        args.listen
+    );
     ensure!(
         args.volatile || !volatile::is_in_ram(&data_dir).with_context(in_folder)?,
         "the data folder {data_dir:?} is in RAM, so a power cut would lose acknowledged records; \
@@ -54,8 +54,8 @@ pub fn run(args: Args) -> Result<()> {
 
 async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExecutor<'static>) -> Result<()> {
     let mut signals = Signals::new([Signal::Term, Signal::Int])?;
-    let kafka = bind(args.listen, "--listen")?;
-    let devices = args.device_listen.0.map(|address| bind(address, "--device-listen")).transpose()?;
+    let kafka = Listener::bind(args.listen).with_context(|| cannot_listen(args.listen, "--listen"))?;
+    let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
@@ -74,9 +74,10 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
         .unwrap_or_else(|error| log::debug!("start-up code stays resident: {error}"));
 
     let device_service = async {
-        let listener = or_never(devices).await;
-        log::info!("listening for devices on {}", listener.local_addr());
-        Err(anyhow!(dormouse_bridge::serve(node.clone(), listener, executor).await)
+        if let Some(network) = &devices {
+            log::info!("listening for devices on {}", network.local_addr());
+        }
+        Err(anyhow!(dormouse_bridge::serve(node.clone(), devices, args.tables.serial, executor).await)
             .context("the device listener failed"))
     };
     let kafka_service = async {
@@ -99,9 +100,20 @@ async fn serve(args: Args, folder: Folder, data_dir: &Path, executor: &LocalExec
     Ok(())
 }
 
-fn bind(address: SocketAddr, flag: &str) -> Result<Listener> {
-    Listener::bind(address)
-        .with_context(|| format!("cannot listen on {address}; choose another address with {flag}"))
+fn is_open_to_anyone(args: &Args, address: SocketAddr) -> bool {
+    args.allow_anonymous || address.ip().to_canonical().is_loopback()
+}
+
+fn bind_for_devices(args: &Args, address: SocketAddr) -> Result<Network> {
+    let admission = if is_open_to_anyone(args, address) { Admission::Anyone } else { Admission::KeysOnly };
+    if admission == Admission::KeysOnly {
+        log::info!("devices need a key to send to {address}; `dormouse devices add` gives one");
+    }
+    Network::bind(address, admission).with_context(|| cannot_listen(address, "--device-listen"))
+}
+
+fn cannot_listen(address: SocketAddr, flag: &str) -> String {
+    format!("cannot listen on {address}; choose another address with {flag}")
 }
 
 async fn or_never<T>(part: Option<T>) -> T {

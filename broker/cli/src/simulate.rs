@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use dormouse_client::{Error, Schema, TcpDevice};
+use dormouse_client::{Device, Error, Schema, TcpDevice, Transport, UdpDevice};
 
 /// A device is a thread, and needs little more stack than its queue.
 const STACK_BYTES: usize = 256 << 10;
@@ -22,6 +22,9 @@ pub struct Args {
     /// The gateway's address for devices
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9192")]
     gateway: dormouse_net::client::Address,
+    /// Send over UDP, not TCP
+    #[arg(long)]
+    udp: bool,
     /// The topic to send to
     #[arg(long, default_value = "readings")]
     topic: String,
@@ -96,9 +99,20 @@ struct Fleet {
 impl Fleet {
     /// Returns how many readings were acknowledged.
     fn run_device(&self, index: u32) -> u32 {
+        let (Args { gateway, topic, udp, .. }, name) = (&self.args, &format!("sim-{index}"));
+        match udp {
+            true => self.send_all(index, name, UdpDevice::connect(gateway, name, topic)),
+            false => self.send_all(index, name, TcpDevice::connect(gateway, name, topic)),
+        }
+    }
+
+    fn send_all<const QUEUE: usize, const FRAME: usize>(
+        &self,
+        index: u32,
+        name: &str,
+        mut device: Device<Reading, impl Transport<Error = io::Error>, QUEUE, FRAME>,
+    ) -> u32 {
         let Args { gateway, topic, devices, count, every, .. } = &self.args;
-        let name = format!("sim-{index}");
-        let mut device = TcpDevice::connect(gateway, &name, topic);
         // Short, so that `deliver` often gets to decide whether to go on.
         device.set_patience_ms(1000);
         for sent in 0..count.get() {
@@ -129,7 +143,11 @@ impl Fleet {
         count.get()
     }
 
-    fn deliver(&self, device: &mut TcpDevice<Reading>, reading: &Reading) -> Result<(), Error<io::Error>> {
+    fn deliver<const QUEUE: usize, const FRAME: usize>(
+        &self,
+        device: &mut Device<Reading, impl Transport<Error = io::Error>, QUEUE, FRAME>,
+        reading: &Reading,
+    ) -> Result<(), Error<io::Error>> {
         let (started, mut link_error) = (Instant::now(), None);
         let mut outcome = device.send(reading);
         while let Err(Error::TimedOut(error)) = outcome {

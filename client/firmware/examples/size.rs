@@ -32,7 +32,8 @@ fn main() -> ! {
     #[cfg(all(feature = "blocking", not(feature = "failover")))]
     let mut device = Device::new(session, Port(uart, move || clock.now_ms()));
     #[cfg(feature = "failover")]
-    let mut device = Device::new(session, Failover::new([(); 2].map(|()| Port(Uart::start(), move || clock.now_ms()))));
+    let mut device =
+        Device::new(session, Failover::new([(); 2].map(|()| Port(Uart::start(), move || clock.now_ms()))));
     #[cfg(feature = "async")]
     let mut link = AsyncLink::new([uart], clock);
     #[cfg(feature = "spool")]

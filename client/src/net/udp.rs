@@ -24,7 +24,8 @@ impl From<String> for Udp {
 impl Udp {
     fn open(&self) -> io::Result<UdpSocket> {
         // Nothing tells which of a name's addresses listens, so this prefers the same one as the gateway does.
-        let gateway = self.gateway.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or_else(no_address)?;
+        let gateway =
+            self.gateway.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or_else(no_address)?;
         let socket = match gateway {
             SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
             SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
@@ -58,6 +59,8 @@ impl Transport for Udp {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.with_socket(|socket| socket.recv(buffer).or_else(|error| if is_pause(&error) { Ok(0) } else { Err(error) }))
+        self.with_socket(|socket| {
+            socket.recv(buffer).or_else(|error| if is_pause(&error) { Ok(0) } else { Err(error) })
+        })
     }
 }

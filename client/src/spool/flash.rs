@@ -89,7 +89,8 @@ impl<F: MultiwriteNorFlash, const N: usize> Flash<F, N> {
     }
 
     pub(super) async fn state(&mut self) -> Result<Option<State>, SpoolError> {
-        let bytes = map(&mut self.flash, &self.states)?.fetch_item::<&[u8]>(&mut self.buffer.0, &VERSION).await?;
+        let bytes =
+            map(&mut self.flash, &self.states)?.fetch_item::<&[u8]>(&mut self.buffer.0, &VERSION).await?;
         Ok(bytes.and_then(<[u8]>::split_first_chunk).map(|(firmware, rest)| State {
             firmware: u32::from_le_bytes(*firmware),
             session: rest
@@ -115,7 +116,13 @@ impl<F: MultiwriteNorFlash, const N: usize> Flash<F, N> {
         &mut self.buffer.0[ITEM_HEADER_BYTES..end]
     }
 
-    pub(super) async fn push(&mut self, serial: u32, time: Time, ms: u64, bytes: usize) -> Result<(), SpoolError> {
+    pub(super) async fn push(
+        &mut self,
+        serial: u32,
+        time: Time,
+        ms: u64,
+        bytes: usize,
+    ) -> Result<(), SpoolError> {
         let item = &mut self.buffer.0;
         item[..4].copy_from_slice(&serial.to_le_bytes());
         item[4] = time as u8;

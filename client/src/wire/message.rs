@@ -71,7 +71,12 @@ impl<'a> Hello<'a> {
     }
 
     /// The first half of the body. A session writes it from its own fields, which saves copying them.
-    pub(crate) fn begin(out: &mut FrameWriter, boot: u32, attempt: u32, resume: Option<(&Ticket, u32, bool)>) {
+    pub(crate) fn begin(
+        out: &mut FrameWriter,
+        boot: u32,
+        attempt: u32,
+        resume: Option<(&Ticket, u32, bool)>,
+    ) {
         out.bytes(&[HELLO, VERSION]);
         out.u32(boot);
         out.u32(attempt);

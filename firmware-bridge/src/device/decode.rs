@@ -33,6 +33,14 @@ pub(crate) fn decode(shape: &Shape, payload: &[u8], object: &mut FlatObject) -> 
     }
 }
 
+/// The bytes of a raw reading, which follow their length.
+pub(crate) fn raw(payload: &[u8]) -> Result<&[u8], DecodeError> {
+    match postcard::take_from_bytes(payload).map_err(|_| DecodeError::Truncated)? {
+        (bytes, []) => Ok(bytes),
+        (_, rest) => Err(DecodeError::LeftOver(rest.len())),
+    }
+}
+
 struct Decoder<'a> {
     payload: &'a [u8],
     at: usize,

@@ -8,11 +8,10 @@ use std::time::Instant;
 
 use dormouse_base::ProducerId;
 use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket, crc32};
-use dormouse_node::{Error, Node, Partition, Pending, Topic};
+use dormouse_node::{DEAD_LETTERS, Error, Node, Partition, Pending, Topic};
 use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
 
 use super::convert::Destination;
-use crate::dead_letters::{self, DEAD_LETTERS};
 
 /// Why a session cannot be carried on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,8 +69,8 @@ impl Ledger {
         let Some(partition) = partition.filter(|_| resume.first <= SESSION_READINGS) else {
             return Ok(Err(Unknown::NotGranted));
         };
-        if resume.in_doubt
-            && node.last_written(&partition, producer).await?.is_none()
+        // Even with nothing in doubt: the greeting may be a recording, with its readings behind it.
+        if node.last_written(&partition, producer).await?.is_none()
             && node.may_have_forgotten(&partition, producer)
         {
             return Ok(Err(Unknown::Forgotten));
@@ -121,7 +120,9 @@ impl Ledger {
         }
         let partition = match destination {
             Destination::Topic => self.partition.clone(),
-            Destination::DeadLetters => Box::pin(dead_letters::partition(node)).await?,
+            Destination::DeadLetters => {
+                Box::pin(node.room_for_dead_letter()).await?.ok_or(Error::DiskFull)?
+            }
         };
         let (first, end) = (self.written, self.written + batch.record_count() as u32);
         let producer = Producer { id: self.producer, epoch: 0, base_sequence: first as i32 };

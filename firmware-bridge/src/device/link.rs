@@ -1,54 +1,69 @@
-//! The gateway's end of one link to a device: frames and the time go in, and a reply comes out.
+//! The gateway's end of one link to a device: frames go in, and a reply comes out.
 
 use std::fmt::Display;
+use std::rc::Rc;
 use std::time::Instant;
 
-use dormouse_base::{Grant, throttled};
+use dormouse_base::{Grant, Now, throttled};
+use dormouse_client::wire::seal::{self, Key, Kind, Nonce};
 use dormouse_client::wire::{
-    Frame, FrameWriter, Hello, MAX_DEVICE_NAME_BYTES, MAX_REPLY_BYTES, Readings, Refusal, Reply,
-    SESSION_READINGS,
+    Frame, FrameWriter, Hello, MAX_DEVICE_NAME_BYTES, MAX_FRAME_BYTES, MAX_REPLY_BYTES, Readings, Refusal,
+    Reply, SESSION_READINGS,
 };
-use dormouse_node::{Error, Node};
+use dormouse_node::{DEAD_LETTERS, Error, Node};
 
+use super::Bridge;
 use super::convert::{Converter, WORKSPACE_BYTES};
+use super::keys::KeyBytes;
 use super::ledger::Ledger;
-use crate::dead_letters::DEAD_LETTERS;
 
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
 
+/// Which devices a link takes. A name that has a key must use it on any link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// Those with no key too.
+    Anyone,
+    /// Only those with a key.
+    KeysOnly,
+}
+
 /// Serves whichever session was last greeted on it. Several links may serve one session at once.
-pub(crate) struct Link {
-    node: Node,
+pub(super) struct Link {
+    bridge: Rc<Bridge>,
+    admission: Admission,
+    /// Present if the last greeting that was believed was sealed.
+    sealing: Option<Box<Sealing>>,
     session: Option<Session>,
     owed: Owed,
+}
+
+struct Sealing {
+    key: KeyBytes,
+    greeting: Nonce,
 }
 
 struct Session {
     ledger: Ledger,
     salt: u32,
-    converter: Converter,
+    /// How the keys stood when this device's was last checked.
+    key_changes: u32,
+    device: Rc<str>,
+    converter: Rc<Converter>,
     _memory: Grant,
 }
 
-/// The one reply that answers all the frames since the last.
+/// The one reply that answers all the frames since the last. A number is the salt of the greeting that it answers.
 #[derive(Clone, Copy)]
 enum Owed {
     Nothing,
     Ack,
     /// It acknowledges too.
-    Welcome {
-        salt: u32,
-    },
-    Ready {
-        reply: Reply,
-        salt: u32,
-    },
-}
-
-impl Owed {
-    const GREET: Self = Self::Ready { reply: Reply::Greet, salt: 0 };
-    const WAIT: Self = Self::Ready { reply: Reply::Wait { ms: WAIT_MS }, salt: 0 };
+    Welcome(u32),
+    Refused(Refusal, u32),
+    Wait,
+    Greet,
 }
 
 /// Why a greeting opened no session.
@@ -57,124 +72,163 @@ enum Declined {
     NotNow,
 }
 
+pub(super) fn is_device_name(name: &str) -> bool {
+    (1..=MAX_DEVICE_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+}
+
 impl Link {
-    pub(crate) fn new(node: Node) -> Self {
-        Self { node, session: None, owed: Owed::Nothing }
+    pub(super) fn new(bridge: Rc<Bridge>, admission: Admission) -> Self {
+        Self { bridge, admission, sealing: None, session: None, owed: Owed::Nothing }
+    }
+
+    pub(super) fn node(&self) -> &Node {
+        &self.bridge.node
     }
 
     /// Whether a device has been welcomed.
-    pub(crate) fn is_open(&self) -> bool {
+    pub(super) fn is_open(&self) -> bool {
         self.session.is_some()
     }
 
-    /// Takes whole frames that arrived at `now_ms`, Unix time, and writes the readings that are new.
-    pub(crate) async fn receive(&mut self, frames: &mut [u8], now_ms: i64) {
-        for frame in frames.split_mut(|&byte| byte == 0).filter_map(Frame::open) {
-            if let Some(hello) = Hello::parse(&frame) {
-                self.session = None;
-                // Boxed, so that every connection need not have room for what happens once.
-                self.owed = match Box::pin(self.greet(hello)).await {
-                    Ok(()) => Owed::Welcome { salt: frame.crc },
-                    Err(Declined::Refused(why)) => {
-                        Owed::Ready { reply: Reply::Refused(why), salt: frame.crc }
-                    }
-                    Err(Declined::NotNow) => Owed::WAIT,
-                };
-            } else if Readings::claimed_by(&frame) {
-                match (self.store(&frame, now_ms).await, self.owed) {
+    /// Takes whole frames that have just arrived, and writes the readings that are new.
+    pub(super) async fn receive(&mut self, frames: &mut [u8]) {
+        let now = self.node().clock().now();
+        let frames = frames.split_mut(|&byte| byte == 0).filter(|frame| frame.len() < MAX_FRAME_BYTES);
+        for frame in frames.filter_map(Frame::open) {
+            if Readings::claimed_by(&frame) || Kind::Readings.claimed_by(&frame) {
+                match (self.store(frame, now).await, self.owed) {
                     (Err(error), _) => self.owed = self.fail(&error),
-                    (Ok(false), Owed::Nothing | Owed::Ack) => self.owed = Owed::GREET,
+                    (Ok(false), Owed::Nothing | Owed::Ack) => self.owed = Owed::Greet,
                     (Ok(true), Owed::Nothing) => self.owed = Owed::Ack,
                     (Ok(_), _) => {}
                 }
+            } else if Hello::parse(&frame).is_some() || Kind::Hello.claimed_by(&frame) && frame.salt == 0 {
+                let salt = frame.crc;
+                // Boxed, so that every connection need not have room for what happens once.
+                self.owed = match Box::pin(self.greet(frame)).await {
+                    Ok(()) => Owed::Welcome(salt),
+                    Err(Declined::Refused(why)) => Owed::Refused(why, salt),
+                    Err(Declined::NotNow) => Owed::Wait,
+                };
+                // A greeting is dear, and one read can hold hundreds.
+                smol::future::yield_now().await;
             }
         }
     }
 
     /// Waits until what was received is flushed, and returns the bytes to send, if any.
-    pub(crate) async fn reply<'a>(
+    pub(super) async fn reply<'a>(
         &mut self,
         flush_by: Instant,
         buffer: &'a mut [u8; MAX_REPLY_BYTES],
     ) -> &'a [u8] {
-        let mut owed = std::mem::replace(&mut self.owed, Owed::Nothing);
-        if let (Owed::Ack | Owed::Welcome { .. }, Some(session)) = (owed, &mut self.session) {
-            let ticket = session.ledger.ticket();
-            owed = match (session.ledger.flush(&self.node, flush_by).await, owed) {
-                (Ok(stored), Owed::Welcome { salt }) => {
-                    Owed::Ready { reply: Reply::Welcome { ticket, stored }, salt }
-                }
-                (Ok(stored), _) => Owed::Ready { reply: Reply::Ack { stored }, salt: session.salt },
-                (Err(error), _) => self.fail(&error),
-            };
+        let (mut owed, mut stored) = (std::mem::replace(&mut self.owed, Owed::Nothing), 0);
+        if let (Owed::Ack | Owed::Welcome(_), Some(session)) = (owed, &mut self.session) {
+            match session.ledger.flush(&self.bridge.node, flush_by).await {
+                Ok(flushed) => stored = flushed,
+                Err(error) => owed = self.fail(&error),
+            }
         }
+        let (reply, salt) = match (owed, &self.session) {
+            (Owed::Nothing, _) => return &[],
+            (Owed::Ack, Some(session)) => (Reply::Ack { stored }, session.salt),
+            (Owed::Welcome(salt), Some(session)) => {
+                (Reply::Welcome { ticket: session.ledger.ticket(), stored }, salt)
+            }
+            (Owed::Refused(why, salt), _) => (Reply::Refused(why), salt),
+            (Owed::Wait, _) => (Reply::Wait { ms: WAIT_MS }, 0),
+            (Owed::Greet | Owed::Ack | Owed::Welcome(_), _) => (Reply::Greet, 0),
+        };
         let mut out = FrameWriter::new(buffer);
-        if let Owed::Ready { reply, salt } = owed {
-            reply.write(&mut out, salt);
+        match &self.sealing {
+            Some(sealing) if !matches!(reply, Reply::Greet | Reply::Refused(Refusal::Key)) => {
+                seal::begin(&mut out, Kind::Reply);
+                reply.write_body(&mut out);
+                Key::new(&sealing.key).seal(
+                    &mut out,
+                    self.bridge.keys.take_nonce(),
+                    salt,
+                    &sealing.greeting.0,
+                );
+                out.finish(salt);
+            }
+            _ => reply.write(&mut out, salt),
         }
         out.into_bytes()
     }
 
-    async fn greet(&mut self, hello: Result<Hello<'_>, Refusal>) -> Result<(), Declined> {
-        let hello = hello.map_err(|why| {
-            throttled!(Warn, "refused a device: {why}");
-            Declined::Refused(why)
-        })?;
-        let Hello { device, topic, .. } = hello;
-        let refuse = |why, cause: &dyn Display| {
-            throttled!(Warn, "refused device {device:?}, sending to {topic:?}: {cause}");
-            Declined::Refused(why)
+    /// Checks who greets, and then opens the session. A stranger's greeting leaves the link as it was.
+    async fn greet(&mut self, mut frame: Frame<'_>) -> Result<(), Declined> {
+        let bridge = self.bridge.clone();
+        let key_changes = bridge.keys.changes();
+        let is_sealed = Kind::Hello.claimed_by(&frame);
+        let claimed = if is_sealed { seal::addressee(&frame) } else { Some(hello(&frame)?.device) };
+        let device = claimed.unwrap_or_default().to_owned();
+        let stranger = |cause: &str| {
+            throttled!(Warn, "refused device {device:?}: {cause}");
+            Declined::Refused(Refusal::Key)
         };
-        let postpone = |cause: &dyn Display| {
-            throttled!(Warn, "told device {device:?} to wait: {cause}");
-            Declined::NotNow
-        };
-        if !(1..=MAX_DEVICE_NAME_BYTES).contains(&device.len()) || device.contains(char::is_control) {
-            return Err(refuse(Refusal::DeviceName, &Refusal::DeviceName));
-        }
-        if topic == DEAD_LETTERS || topic.starts_with("__") {
-            return Err(refuse(Refusal::Topic, &"that topic is reserved"));
-        }
-        let converter = Converter::new(&hello, self.node.gateway_name())
-            .map_err(|cause| refuse(Refusal::Schema, &cause))?;
-        let memory = self.node.memory().sessions.try_take(converter.size_bytes());
-        let memory = memory.ok_or_else(|| postpone(&"the memory budget has no room for it"))?;
-        let ledger = match hello.resume {
-            Some(resume) => Ledger::resume(&self.node, &hello, resume).await,
-            None => Ledger::open(&self.node, &hello).await.map(Ok),
-        };
-        let ledger = match ledger {
-            Ok(Ok(ledger)) => ledger,
-            Ok(Err(cause)) => {
-                throttled!(Warn, "device {device:?} must open a new session: {cause}");
-                return Err(Declined::Refused(Refusal::UnknownSession));
+        let key = bridge.keys.get(&device).await.map_err(|cause| postpone(&device, &cause))?;
+        let sealing = match (key, is_sealed) {
+            (Some(key), true) => {
+                let opened = Key::new(&key).open(frame, Kind::Hello, &[]);
+                let (inner, greeting) =
+                    opened.ok_or_else(|| stranger("its key is not the one that was added"))?;
+                frame = inner;
+                Some(Box::new(Sealing { key, greeting }))
             }
-            Err(Error::Refused(cause)) => return Err(refuse(Refusal::Topic, &cause)),
-            Err(cause) => return Err(postpone(&cause)),
+            (Some(_), false) => return Err(stranger("that name has a key, and it did not use it")),
+            (None, false) if self.admission == Admission::Anyone => None,
+            (None, false) => {
+                return Err(stranger("it needs a key from `dormouse devices add`, or --allow-anonymous"));
+            }
+            (None, true) => return Err(stranger("it uses a key, and that name has none here")),
         };
-        self.session = Some(Session { salt: ledger.ticket().salt(), ledger, converter, _memory: memory });
+        (self.sealing, self.session) = (sealing, None);
+        let hello = hello(&frame)?;
+        if hello.device != device {
+            return Err(stranger("it gave another name inside its greeting"));
+        }
+        self.session = Some(open_session(&bridge, &hello, key_changes).await?);
         Ok(())
     }
 
     /// Returns whether the frame was of this link's session.
-    async fn store(&mut self, frame: &Frame<'_>, now_ms: i64) -> Result<bool, Error> {
-        let (node, Some(Session { ledger, salt, converter, .. })) = (&self.node, &mut self.session) else {
+    async fn store(&mut self, frame: Frame<'_>, now: Now) -> Result<bool, Error> {
+        let (Bridge { node, keys, roster, scratch, .. }, Some(session)) = (&*self.bridge, &mut self.session)
+        else {
             return Ok(false);
         };
-        let Some(mut readings) = Readings::parse(frame, *salt, ledger.written()) else { return Ok(false) };
+        let key = self.sealing.as_ref().map(|sealing| &sealing.key);
+        if std::mem::replace(&mut session.key_changes, keys.changes()) != keys.changes()
+            && Box::pin(keys.get(&session.device)).await?.as_ref() != key
+        {
+            self.session = None;
+            return Ok(false);
+        }
+        let Session { ledger, salt, device, converter, .. } = session;
+        let frame = match key {
+            Some(key) => {
+                Key::new(key).open(frame, Kind::Readings, &ledger.ticket().0).map(|(frame, _)| frame)
+            }
+            None => Some(frame),
+        };
+        let readings = frame.as_ref().and_then(|frame| Readings::parse(frame, *salt, ledger.written()));
+        let Some(mut readings) = readings else { return Ok(false) };
         let end = readings.number.saturating_add(readings.clone().count() as u32);
         if end > SESSION_READINGS {
             return Ok(false);
         }
         loop {
-            let mut workspace = node.memory().for_request(WORKSPACE_BYTES).await;
+            let mut workspace = node.memory().for_payload(WORKSPACE_BYTES).await;
             ledger.catch_up(node).await?;
             let first = ledger.written();
             while readings.number < first && readings.next().is_some() {}
-            if readings.number == first
-                && let Some((destination, batch)) = converter.batch(readings.clone(), now_ms)
-            {
+            let convert = || converter.batch(device, readings.clone(), now, &mut scratch.borrow_mut());
+            if let Some((destination, batch)) = (readings.number == first).then(convert).flatten() {
                 workspace.shrink_to(batch.size_bytes());
+                // Only for what is new, so that a recording cannot make a dead device look alive.
+                roster.borrow_mut().heard(device, node.clock().uptime_ms());
                 ledger.append(node, destination, batch).await?;
             }
             // After a gap nothing can be stored, and the device will send it all again.
@@ -191,9 +245,55 @@ impl Link {
     fn fail(&mut self, error: &Error) -> Owed {
         self.session = None;
         if matches!(error, Error::Deleted) {
-            return Owed::GREET;
+            return Owed::Greet;
         }
         throttled!(Warn, "told a device to wait: {error}");
-        Owed::WAIT
+        Owed::Wait
+    }
+}
+
+fn hello<'a>(frame: &'a Frame) -> Result<Hello<'a>, Declined> {
+    Hello::parse(frame).unwrap_or(Err(Refusal::Malformed)).map_err(|why| {
+        throttled!(Warn, "refused a device: {why}");
+        Declined::Refused(why)
+    })
+}
+
+fn postpone(device: &str, cause: &dyn Display) -> Declined {
+    throttled!(Warn, "told device {device:?} to wait: {cause}");
+    Declined::NotNow
+}
+
+async fn open_session(bridge: &Bridge, hello: &Hello<'_>, key_changes: u32) -> Result<Session, Declined> {
+    let (node, &Hello { device, topic, .. }) = (&bridge.node, hello);
+    let refuse = |why, cause: &dyn Display| {
+        throttled!(Warn, "refused device {device:?}, sending to {topic:?}: {cause}");
+        Declined::Refused(why)
+    };
+    if !is_device_name(device) {
+        return Err(refuse(Refusal::DeviceName, &Refusal::DeviceName));
+    }
+    if topic == DEAD_LETTERS || topic.starts_with("__") {
+        return Err(refuse(Refusal::Topic, &"that topic is reserved"));
+    }
+    let converter = bridge.converters.get(node, hello).map_err(|cause| refuse(Refusal::Schema, &cause))?;
+    let memory = node.memory().sessions.try_take(device.len() + size_of::<Sealing>());
+    let (converter, memory) =
+        converter.zip(memory).ok_or_else(|| postpone(device, &"the memory budget has no room for it"))?;
+    let ledger = match hello.resume {
+        Some(resume) => Ledger::resume(node, hello, resume).await,
+        None => Ledger::open(node, hello).await.map(Ok),
+    };
+    match ledger {
+        Ok(Ok(ledger)) => {
+            let (salt, device) = (ledger.ticket().salt(), bridge.roster.borrow().name(device));
+            Ok(Session { ledger, salt, key_changes, device, converter, _memory: memory })
+        }
+        Ok(Err(cause)) => {
+            throttled!(Warn, "device {device:?} must open a new session: {cause}");
+            Err(Declined::Refused(Refusal::UnknownSession))
+        }
+        Err(Error::Refused(cause)) => Err(refuse(Refusal::Topic, &cause)),
+        Err(cause) => Err(postpone(device, &cause)),
     }
 }

@@ -1,24 +1,28 @@
 //! The real client against a real node, on a simulated disk.
 
+mod drivers;
 mod faults;
+mod keys;
 mod sessions;
 mod sockets;
+mod spool;
 
 use std::rc::Rc;
 
-use dormouse_base::Offset;
+use dormouse_base::{Clock, Offset, SimTime};
 use dormouse_client::wire::MAX_REPLY_BYTES;
-use dormouse_client::{Refusal, Schema, Session};
-use dormouse_node::{Config, Node};
+use dormouse_client::{Protection, Refusal, Schema, Session};
+use dormouse_node::{Config, DEAD_LETTERS, Node};
 use dormouse_records::Batches;
 use dormouse_storage::SimDisk;
 use serde::Serialize;
 use serde_json::Value;
 use smol::LocalExecutor;
 
-use super::link::Link;
+use super::{Admission, Bridge, Link};
 
 const NOW_MS: i64 = 1_800_000_000_000;
+const KEY: [u8; 16] = *b"sixteen byte key";
 const TOPIC: &str = "readings";
 
 /// One that is not `whole` leaves a field out, which its schema knows nothing of: a dead letter.
@@ -31,6 +35,13 @@ struct Reading {
 
 fn whole(count: u32) -> Reading {
     Reading { count, whole: true }
+}
+
+/// The first `usual` seeds, unless `DORMOUSE_SEEDS` names others, as in `0..10000`.
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    let Ok(range) = std::env::var("DORMOUSE_SEEDS") else { return 0..usual };
+    let (start, end) = range.split_once("..").unwrap_or(("0", &range));
+    start.parse().unwrap()..end.parse().unwrap()
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,6 +68,7 @@ struct Gateway {
     disk: SimDisk,
     config: Config,
     node: Node,
+    bridge: Rc<Bridge>,
 }
 
 impl Gateway {
@@ -64,7 +76,7 @@ impl Gateway {
         let executor = Rc::new(LocalExecutor::new());
         let named = Config { gateway_name: Some("pi".into()), ..config.clone() };
         let node = smol::block_on(executor.run(Node::open(disk.mount(), named, &executor))).unwrap();
-        Self { executor, disk, config, node }
+        Self { executor, disk, config, bridge: Bridge::new(node.clone()).unwrap(), node }
     }
 
     fn new() -> Self {
@@ -73,7 +85,12 @@ impl Gateway {
 
     /// The smallest journal, which makes a power cut quick.
     fn config() -> Config {
-        Config { disk_bytes: dormouse_storage::Limits::MIN_DISK_BYTES, ..Config::default() }
+        let time = SimTime { booted_ms: NOW_MS.into(), is_synchronised: true.into(), ..SimTime::default() };
+        Config {
+            clock: Clock::new(Rc::new(time)),
+            disk_bytes: dormouse_storage::Limits::MIN_DISK_BYTES,
+            ..Config::default()
+        }
     }
 
     fn cut_power(&mut self) {
@@ -85,12 +102,16 @@ impl Gateway {
         smol::block_on(self.executor.run(future))
     }
 
+    fn set_key(&self, device: &str, key: Option<[u8; 16]>) {
+        self.run(self.bridge.keys.set(device, key)).unwrap();
+    }
+
     fn link(&self) -> Link {
-        Link::new(self.node.clone())
+        Link::new(self.bridge.clone(), Admission::Anyone)
     }
 
     fn receive(&self, link: &mut Link, frames: &[u8]) {
-        self.run(link.receive(&mut frames.to_vec(), NOW_MS));
+        self.run(link.receive(&mut frames.to_vec()));
     }
 
     fn reply(&self, link: &mut Link) -> Vec<u8> {
@@ -98,10 +119,10 @@ impl Gateway {
     }
 
     /// Passes frames both ways until the device has no more to say.
-    fn converse<T: Serialize + Schema, const QUEUE: usize, const FRAME: usize>(
+    fn converse<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: Protection>(
         &self,
         link: &mut Link,
-        device: &mut Session<T, QUEUE, FRAME>,
+        device: &mut Session<T, QUEUE, FRAME, K>,
     ) -> Result<(), Refusal> {
         while let Some(frames) = device.transmit(0) {
             self.receive(link, frames);

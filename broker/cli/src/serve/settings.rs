@@ -33,7 +33,7 @@ pub struct Args {
     /// The address for Kafka clients
     #[arg(long, env = "DORMOUSE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:9092", value_parser = listen_address)]
     pub listen: SocketAddr,
-    /// The address for devices, or off
+    /// The address for devices, on TCP and UDP, or off
     #[arg(long, env = "DORMOUSE_DEVICE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:9192", value_parser = address_or_off)]
     pub device_listen: AddressOrOff,
     /// The address that Kafka clients are told to use [default: the one that each dialled]

@@ -5,14 +5,18 @@ use serde::de::DeserializeOwned;
 
 /// Every `[[name]]` of the file.
 #[derive(Default)]
-pub struct Tables {}
+pub struct Tables {
+    pub serial: Vec<dormouse_bridge::SerialPort>,
+}
 
 impl Tables {
     /// Takes the tables called `name`.
     pub(super) fn set(&mut self, name: &str, value: toml::Value) -> Result<()> {
         match name {
+            "serial" => self.serial = read(name, value)?,
             _ => bail!("[[{name}]] is not a table of settings", name = name.escape_debug()),
         }
+        Ok(())
     }
 }
 

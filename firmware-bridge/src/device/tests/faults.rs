@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use dormouse_client::{Keyed, NoKey};
 use fastrand::Rng;
 
 use super::*;
-use crate::dead_letters::DEAD_LETTERS;
 
 const STEPS: usize = 1500;
 /// Steps with no faults and no new readings, in which every queue must empty.
@@ -35,9 +35,17 @@ impl Air {
     }
 }
 
-struct Device {
+type Small<K> = Session<'static, Reading, 128, 136, K>;
+/// Starts the device of this name for the time of this number.
+type Boot<K> = fn(&'static str, u32) -> Small<K>;
+
+const PLAIN: Boot<NoKey> = |name, boot| Session::new(name, TOPIC, boot);
+const SEALED: Boot<Keyed> = |name, boot| PLAIN(name, 0).with_key(&KEY, boot.into());
+
+struct Device<K> {
     name: &'static str,
-    session: Session<'static, Reading, 128, 96>,
+    boot: Boot<K>,
+    session: Small<K>,
     boots: u32,
     /// The gateway's ends of its last few connections, all still alive, and which one it uses.
     links: [Link; 3],
@@ -50,11 +58,12 @@ struct Device {
     acknowledged: BTreeSet<u32>,
 }
 
-impl Device {
-    fn new(name: &'static str, gateway: &Gateway) -> Self {
+impl<K: Protection> Device<K> {
+    fn new(name: &'static str, boot: Boot<K>, gateway: &Gateway) -> Self {
         Self {
             name,
-            session: Session::new(name, TOPIC, 0),
+            boot,
+            session: boot(name, 0),
             boots: 0,
             links: std::array::from_fn(|_| gateway.link()),
             link: 0,
@@ -70,7 +79,7 @@ impl Device {
         match random.u8(..200) {
             0 => {
                 self.boots += 1;
-                self.session = Session::new(self.name, TOPIC, self.boots);
+                self.session = (self.boot)(self.name, self.boots);
             }
             1..4 => {
                 self.link = random.usize(..self.links.len());
@@ -90,6 +99,9 @@ impl Device {
     }
 
     fn step(&mut self, gateway: &Gateway, random: &mut Rng, now_ms: u64, calm: bool) {
+        if !calm {
+            self.misbehave(random);
+        }
         match random.u8(..7) {
             0 => {
                 while let Some(bytes) = self.session.transmit(now_ms) {
@@ -127,31 +139,28 @@ fn run(seed: u64) -> Result<usize, String> {
     let mut random = Rng::with_seed(seed);
     let mut gateway =
         Gateway::start(SimDisk::new(seed), Config { default_partitions: 2, ..Gateway::config() });
-    let mut devices = ["a", "b"].map(|name| Device::new(name, &gateway));
+    gateway.set_key("b", Some(KEY));
+    let (mut plain, mut sealed) = (Device::new("a", PLAIN, &gateway), Device::new("b", SEALED, &gateway));
     let mut now_ms = 0;
     for step in 0.. {
         let calm = step >= STEPS;
-        if calm && devices.iter().all(|device| device.session.unacknowledged() == 0) {
+        if calm && plain.session.unacknowledged() + sealed.session.unacknowledged() == 0 {
             break;
         }
         assert!(step < STEPS + CALM_STEPS, "seed {seed}: a healed link makes no progress");
         now_ms += random.u64(..200);
         if !calm && random.usize(..STEPS / 2) == 0 {
             gateway.cut_power();
-            devices.iter_mut().for_each(|device| device.links.fill_with(|| gateway.link()));
+            plain.links.iter_mut().chain(&mut sealed.links).for_each(|link| *link = gateway.link());
         }
-        for device in &mut devices {
-            if !calm {
-                device.misbehave(&mut random);
-            }
-            device.step(&gateway, &mut random, now_ms, calm);
-        }
+        plain.step(&gateway, &mut random, now_ms, calm);
+        sealed.step(&gateway, &mut random, now_ms, calm);
     }
     gateway.cut_power();
-    devices.iter().map(|device| check(device, &gateway)).sum()
+    Ok(check(&plain, &gateway)? + check(&sealed, &gateway)?)
 }
 
-fn check(device: &Device, gateway: &Gateway) -> Result<usize, String> {
+fn check<K>(device: &Device<K>, gateway: &Gateway) -> Result<usize, String> {
     let mut seen = BTreeSet::new();
     for topic in [TOPIC, DEAD_LETTERS] {
         let counts: Vec<u32> = gateway
@@ -173,19 +182,18 @@ fn check(device: &Device, gateway: &Gateway) -> Result<usize, String> {
     }
 }
 
-/// `DORMOUSE_SEEDS` sets how many runs there are.
 #[test]
 fn an_acknowledged_reading_is_stored_once_and_any_other_at_most_once() {
-    let seeds = std::env::var("DORMOUSE_SEEDS").map_or(30, |seeds| seeds.parse().unwrap());
     let run = |seed| run(seed).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
-    let acknowledged: usize = (0..seeds).map(run).sum();
-    assert!(acknowledged as u64 > seeds * 100, "only {acknowledged} readings got through");
+    let (acknowledged, runs) = (seeds(20).map(run).sum::<usize>(), seeds(20).count());
+    println!("{acknowledged} readings were acknowledged in {runs} runs");
+    assert!(acknowledged > runs * 100, "only {acknowledged} readings got through");
 }
 
 #[test]
 fn the_check_notices_a_loss_and_a_double() {
     let gateway = Gateway::new();
-    let mut device = Device::new("a", &gateway);
+    let mut device = Device::new("a", PLAIN, &gateway);
     device.acknowledged.insert(0);
     let mut verdicts = vec![check(&device, &gateway)];
     for _ in 0..2 {

@@ -5,7 +5,6 @@ use dormouse_client::wire::{
 use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
 
 use super::*;
-use crate::dead_letters::DEAD_LETTERS;
 
 /// A device that has had reading 0 acknowledged, and the frame of its reading 1, not yet delivered.
 fn with_one_in_flight(gateway: &Gateway) -> (Session<'static, Reading>, Link, Vec<u8>) {
@@ -26,7 +25,7 @@ fn carry_on(gateway: &Gateway, device: &mut Session<Reading>) -> u32 {
     device.take_in_doubt()
 }
 
-fn reply_to(gateway: &Gateway, link: &mut Link, frames: &[u8]) -> Reply {
+pub(super) fn reply_to(gateway: &Gateway, link: &mut Link, frames: &[u8]) -> Reply {
     gateway.receive(link, frames);
     let mut reply = gateway.reply(link);
     reply.pop();
@@ -34,7 +33,7 @@ fn reply_to(gateway: &Gateway, link: &mut Link, frames: &[u8]) -> Reply {
 }
 
 /// A short frame that the client would never send.
-fn framed(body: &[u8], salt: u32) -> Vec<u8> {
+pub(super) fn framed(body: &[u8], salt: u32) -> Vec<u8> {
     let checked = [body, &(crc32(body) ^ salt).to_le_bytes()].concat();
     checked.split(|&byte| byte == 0).flat_map(|run| [&[run.len() as u8 + 1], run].concat()).collect()
 }
@@ -134,7 +133,7 @@ fn two_links_that_race_with_overlapping_frames_store_each_reading_once() {
         device.queue(&Reading { count, whole: false }, 0).unwrap();
         device.transmit(now_ms).unwrap().to_vec()
     });
-    gateway.run(smol::future::zip(link.receive(&mut short, NOW_MS), other.receive(&mut long, NOW_MS)));
+    gateway.run(smol::future::zip(link.receive(&mut short), other.receive(&mut long)));
     device.receive(&gateway.reply(&mut other), 0).unwrap();
     assert_eq!((device.unacknowledged(), gateway.counts(DEAD_LETTERS)), (0, vec![2, 3]));
 }
@@ -247,7 +246,7 @@ fn a_bad_greeting_is_refused_with_its_reason_and_creates_nothing() {
         (Hello { topic: "no spaces", ..HELLO }, Refusal::Topic),
         (Hello { topic: "__consumer_offsets", ..HELLO }, Refusal::Topic),
         (Hello { topic: DEAD_LETTERS, ..HELLO }, Refusal::Topic),
-        (Hello { schema: &[], ..HELLO }, Refusal::Schema),
+        (Hello { schema: &[99], ..HELLO }, Refusal::Schema),
     ] {
         assert_eq!(greet(&gateway, hello), Reply::Refused(refusal), "{hello:?}");
     }
@@ -255,4 +254,51 @@ fn a_bad_greeting_is_refused_with_its_reason_and_creates_nothing() {
         assert_eq!(reply_to(&gateway, &mut gateway.link(), &framed(&body, 0)), Reply::Refused(refusal));
     }
     assert!(gateway.node.topics().is_empty());
+}
+
+#[test]
+fn raw_bytes_are_stored_as_they_are() {
+    let gateway = Gateway::new();
+    let mut device = Session::<[u8]>::new("d", TOPIC, 0).raw();
+    [&b"T=21.5\0\n"[..], b""].into_iter().for_each(|bytes| device.queue_at(bytes, 5).unwrap());
+    gateway.converse(&mut gateway.link(), &mut device).unwrap();
+    let values: Vec<_> = gateway.stored(TOPIC).into_iter().map(|record| record.json).collect();
+    assert_eq!(values, ["T=21.5\0\n", ""]);
+}
+
+#[test]
+fn new_firmware_with_another_type_works_beside_the_old() {
+    #[derive(Serialize, Schema)]
+    struct Newer {
+        battery: f32,
+        count: u32,
+    }
+    let gateway = Gateway::new();
+    let (mut old, mut old_link) = (Session::<Reading>::new("old", TOPIC, 0), gateway.link());
+    let (mut new, mut new_link) = (Session::<Newer>::new("new", TOPIC, 0), gateway.link());
+    for count in [0, 2] {
+        old.queue(&whole(count), 0).unwrap();
+        gateway.converse(&mut old_link, &mut old).unwrap();
+        new.queue(&Newer { battery: 3.5, count: count + 1 }, 0).unwrap();
+        gateway.converse(&mut new_link, &mut new).unwrap();
+    }
+    assert_eq!(gateway.counts(TOPIC), [0, 1, 2, 3]);
+    assert!(gateway.stored(TOPIC)[3].json.ends_with(r#""battery":3.5,"count":3}"#));
+}
+
+#[test]
+fn only_readings_that_an_unset_clock_dated_are_marked() {
+    let gateway = Gateway::start(
+        SimDisk::new(1),
+        Config { clock: Clock::new(Rc::new(SimTime::default())), ..Gateway::config() },
+    );
+    let mut device = Session::<u8>::new("d", TOPIC, 0);
+    device.queue(&1, 0).and(device.queue_at(&2, 5)).unwrap();
+    gateway.converse(&mut gateway.link(), &mut device).unwrap();
+    let topic = gateway.node.topic(TOPIC).unwrap();
+    let bytes = gateway.run(gateway.node.read(&topic.partitions()[0], Offset(0), 1 << 20)).unwrap();
+    let batch = Batches::new(&bytes).next().unwrap();
+    let mut records = batch.records().unwrap();
+    let mut headers = || records.next_record().unwrap().unwrap().headers.count();
+    assert_eq!([headers(), headers()], [1, 0]);
 }

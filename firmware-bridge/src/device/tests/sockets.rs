@@ -1,24 +1,28 @@
-//! `TcpDevice` against the listener, on loopback.
+//! `TcpDevice` and `UdpDevice` against the listener, on loopback.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dormouse_client::wire::MAX_FRAME_BYTES;
-use dormouse_client::{Error, TcpDevice};
-use dormouse_net::Listener;
+use dormouse_client::{Error, TcpDevice, UdpDevice};
 use smol::future::FutureExt;
 
 use super::*;
+use crate::Network;
 
-fn listen(address: Option<SocketAddr>) -> (SocketAddr, Listener) {
-    let listener = Listener::bind(address.unwrap_or(([127, 0, 0, 1], 0).into())).unwrap();
+fn listen(address: Option<SocketAddr>) -> (SocketAddr, Network) {
+    let listener = Network::bind(address.unwrap_or(([127, 0, 0, 1], 0).into()), Admission::Anyone).unwrap();
     (listener.local_addr(), listener)
 }
 
 impl Gateway {
     /// Serves devices until `peer`, on a thread of its own, returns.
-    fn serve<T: Send + 'static>(&self, listener: Listener, peer: impl FnOnce() -> T + Send + 'static) -> T {
-        let serving = async { panic!("{}", crate::serve(self.node.clone(), listener, &self.executor).await) };
+    fn serve<T: Send + 'static>(&self, listener: Network, peer: impl FnOnce() -> T + Send + 'static) -> T {
+        let serving = async {
+            panic!("{}", crate::serve(self.node.clone(), Some(listener), Vec::new(), &self.executor).await)
+        };
         self.run(smol::unblock(peer).or(serving))
     }
 }
@@ -34,8 +38,8 @@ fn a_device_rides_out_a_restart_and_keeps_what_timed_out() {
         device
     });
     // Bound again at once, so that nothing else takes the port. Nobody answers on it yet.
-    let (_, listener) = listen(Some(address));
     gateway.cut_power();
+    let (_, listener) = listen(Some(address));
 
     device.set_patience_ms(200);
     assert!(matches!(device.send(&whole(5000)), Err(Error::TimedOut(_))));
@@ -65,7 +69,6 @@ fn a_device_is_told_of_a_refusal_and_of_readings_in_doubt() {
 #[test]
 fn the_largest_frame_is_taken_and_a_longer_one_closes_only_its_connection() {
     let gateway = Gateway::new();
-    let free_bytes = gateway.node.memory().sessions.free_bytes();
     let (address, listener) = listen(None);
     let text = "x".repeat(2009);
     let sent = text.clone();
@@ -79,5 +82,66 @@ fn the_largest_frame_is_taken_and_a_longer_one_closes_only_its_connection() {
 
     let memory = gateway.node.memory().clone();
     drop(gateway);
-    assert_eq!(memory.sessions.free_bytes(), free_bytes);
+    assert_eq!(memory.sessions.free_bytes(), memory.sessions.capacity_bytes());
+}
+
+#[test]
+fn datagrams_carry_plain_and_sealed_readings_in_bursts() {
+    let gateway = Gateway::new();
+    gateway.set_key("sealed", Some(KEY));
+    let (address, network) = listen(None);
+    gateway.serve(network, move || {
+        let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+        [&[][..], &[1; 9], &[1; 5000]].iter().for_each(|junk| _ = stranger.send_to(junk, address).unwrap());
+        let mut plain = UdpDevice::connect(address, "plain", TOPIC);
+        (0..3000).for_each(|count| plain.queue(&whole(count)).unwrap());
+        plain.flush().unwrap();
+        let mut sealed = UdpDevice::connect(address, "sealed", TOPIC).with_key(&KEY);
+        (3000..6000).for_each(|count| sealed.queue(&whole(count)).unwrap());
+        sealed.flush().unwrap();
+    });
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..6000));
+}
+
+#[test]
+fn more_datagram_devices_than_memory_holds_all_get_through() {
+    let gateway = Gateway::new();
+    let pool = &gateway.node.memory().sessions;
+    let _taken = pool.try_take(pool.capacity_bytes() * 7 / 8 - 8000).unwrap();
+    let (address, network) = listen(None);
+    gateway.serve(network, move || {
+        let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
+        let mut devices: Vec<_> = names.iter().map(|name| UdpDevice::connect(address, name, TOPIC)).collect();
+        (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
+    });
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+#[test]
+fn a_flood_does_not_shut_a_quiet_device_out() {
+    let gateway = Gateway::new();
+    let (address, network) = listen(None);
+    gateway.serve(network, move || {
+        let is_over = Arc::new(AtomicBool::new(false));
+        let flood = |is_over: Arc<AtomicBool>| {
+            std::thread::spawn(move || {
+                // Each reading is 3 bytes on the wire and 9 KiB of JSON.
+                let mut noisy = TcpDevice::<[[(); 30]; 20]>::connect(address, "noisy", "noise");
+                noisy.set_patience_ms(100);
+                while !is_over.load(Ordering::Relaxed) {
+                    _ = noisy.queue(&Default::default());
+                }
+            })
+        };
+        let flood = flood(is_over.clone());
+        let (mut tcp, mut udp) =
+            (TcpDevice::connect(address, "t", TOPIC), UdpDevice::connect(address, "u", TOPIC));
+        for count in (0..40).step_by(2) {
+            tcp.send(&whole(count)).and(udp.send(&whole(count + 1))).unwrap();
+        }
+        is_over.store(true, Ordering::Relaxed);
+        flood.join().unwrap();
+    });
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..40));
+    assert!(gateway.node.topic("noise").unwrap().partitions()[0].high_watermark() > Offset(0));
 }

@@ -1,0 +1,185 @@
+//! Devices that send datagrams.
+//!
+//! Each address has a [`Link`], and a task only while it has datagrams to answer. An idle link is a mere cache: its
+//! device greets again if it has been dropped. So any number of devices fit.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::time::Instant;
+
+use dormouse_base::{Budget, Grant, throttled};
+use dormouse_client::wire::{MAX_FRAME_BYTES, MAX_REPLY_BYTES};
+use dormouse_node::Pace;
+use smol::{Async, LocalExecutor};
+
+use super::{Admission, Bridge, Link};
+
+/// Holds what a whole site sends at once, as far as `net.core.rmem_max` allows.
+const SOCKET_BUFFER_BYTES: usize = 1 << 20;
+/// How many devices are answered at a time. They share a flush.
+const MAX_BUSY_PEERS: usize = 512;
+/// A busy peer's task.
+const TASK_BYTES: usize = 1024;
+/// What a device may send while its last datagram waits for a flush. The rest is dropped, so it cannot crowd others out.
+const MAX_BACKLOG_BYTES: usize = 20 << 10;
+/// A peer's place in the tree, and its allocation.
+const PEER_BYTES: usize = 80 + size_of::<Peer>();
+/// Idle peers are dropped when less than one part in this many of their pool is free.
+const SPARE_SHARE: usize = 8;
+/// How many datagrams are read before other tasks get a turn.
+const DATAGRAMS_PER_TURN: usize = 256;
+
+pub(super) fn bind(address: SocketAddr) -> io::Result<Async<UdpSocket>> {
+    let socket = Async::<UdpSocket>::bind(address)?;
+    rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+    Ok(socket)
+}
+
+struct Peer {
+    link: Link,
+    pace: Pace,
+    last_turn: u64,
+    _memory: Grant,
+}
+
+enum Slot {
+    Idle(Box<Peer>),
+    /// A task has the peer, and will take these frames next.
+    Busy(Option<Box<Frames>>),
+}
+
+struct Frames {
+    bytes: Vec<u8>,
+    memory: Grant,
+}
+
+struct Endpoint {
+    bridge: Rc<Bridge>,
+    admission: Admission,
+    socket: Async<UdpSocket>,
+    peers: RefCell<BTreeMap<SocketAddr, Slot>>,
+}
+
+pub(super) async fn serve(
+    bridge: &Rc<Bridge>,
+    socket: Async<UdpSocket>,
+    admission: Admission,
+    executor: &LocalExecutor<'_>,
+) -> io::Error {
+    let endpoint = Rc::new(Endpoint { bridge: bridge.clone(), admission, socket, peers: RefCell::default() });
+    let (node, places) = (&bridge.node, Budget::new(MAX_BUSY_PEERS));
+    let mut buffer = vec![0; MAX_FRAME_BYTES + 1];
+    let mut turn = 0;
+    loop {
+        let (length, address) = match endpoint.socket.recv_from(&mut buffer).await {
+            Ok(received) => received,
+            Err(error) => return error,
+        };
+        turn += 1;
+        if length > MAX_FRAME_BYTES {
+            throttled!(Warn, "dropped a datagram from {address}: it is longer than {MAX_FRAME_BYTES} bytes");
+        } else if let Some(mut peer) = endpoint.take_peer(address, &buffer[..length]) {
+            peer.last_turn = turn;
+            if places.free_bytes() == 0 {
+                // Waiting for more readings to share the flush would keep those very readings out.
+                node.commit_by(Instant::now());
+            }
+            let place = places.take(1).await;
+            let memory = node.memory().for_request(TASK_BYTES + length).await;
+            let frames = Frames { bytes: buffer[..length].to_vec(), memory };
+            executor.spawn(endpoint.clone().answer(address, peer, frames, place)).detach();
+        }
+        if turn % DATAGRAMS_PER_TURN as u64 == 0 {
+            smol::future::yield_now().await;
+        }
+    }
+}
+
+impl Endpoint {
+    /// The peer at `address`, which is now busy. If it was already, `datagram` joins its backlog.
+    fn take_peer(&self, address: SocketAddr, datagram: &[u8]) -> Option<Box<Peer>> {
+        let (mut peers, pool) = (self.peers.borrow_mut(), &self.bridge.node.memory().sessions);
+        match peers.get_mut(&address) {
+            Some(Slot::Busy(backlog)) => {
+                if backlog.is_none() {
+                    *backlog = Some(Box::new(Frames { bytes: Vec::new(), memory: pool.try_take(0)? }));
+                }
+                let Frames { bytes, memory } = &mut **backlog.as_mut()?;
+                let wanted = bytes.len() + 1 + datagram.len();
+                // Twice over, for the spare room of a growing buffer.
+                if wanted <= MAX_BACKLOG_BYTES && has_spare_room(pool) && memory.try_resize(2 * wanted) {
+                    bytes.push(0);
+                    bytes.extend_from_slice(datagram);
+                }
+                None
+            }
+            Some(slot) => match std::mem::replace(slot, Slot::Busy(None)) {
+                Slot::Idle(peer) => Some(peer),
+                Slot::Busy(_) => None,
+            },
+            None => {
+                if !has_spare_room(pool) {
+                    drop_longest_idle(&mut peers);
+                }
+                let Some(memory) = pool.try_take(PEER_BYTES) else {
+                    throttled!(
+                        Warn,
+                        "dropped a datagram from {address}: the memory budget has no room for it"
+                    );
+                    return None;
+                };
+                peers.insert(address, Slot::Busy(None));
+                let link = Link::new(self.bridge.clone(), self.admission);
+                Some(Box::new(Peer { link, pace: Pace::new(Instant::now()), last_turn: 0, _memory: memory }))
+            }
+        }
+    }
+
+    async fn answer(
+        self: Rc<Self>,
+        address: SocketAddr,
+        mut peer: Box<Peer>,
+        mut frames: Frames,
+        _place: Grant,
+    ) {
+        loop {
+            let flush_by = peer.pace.sent(Instant::now());
+            peer.link.receive(&mut frames.bytes).await;
+            let mut buffer = [0; MAX_REPLY_BYTES];
+            let reply = peer.link.reply(flush_by, &mut buffer).await;
+            if !reply.is_empty() {
+                // A reply that cannot be sent is a lost one, and the device asks again.
+                self.socket.get_ref().send_to(reply, address).ok();
+            }
+            peer.pace.answered(Instant::now());
+
+            {
+                let mut peers = self.peers.borrow_mut();
+                let Some(slot) = peers.get_mut(&address) else { return };
+                match std::mem::replace(slot, Slot::Busy(None)) {
+                    Slot::Busy(Some(backlog)) => frames = *backlog,
+                    _ if peer.link.is_open() => return *slot = Slot::Idle(peer),
+                    _ => return drop(peers.remove(&address)),
+                }
+            }
+            smol::future::yield_now().await;
+        }
+    }
+}
+
+fn has_spare_room(pool: &Budget) -> bool {
+    pool.free_bytes() >= pool.capacity_bytes() / SPARE_SHARE
+}
+
+/// Drops an eighth of the idle peers at once, which makes the search rare.
+fn drop_longest_idle(peers: &mut BTreeMap<SocketAddr, Slot>) {
+    let last_turn = |slot: &Slot| if let Slot::Idle(peer) = slot { Some(peer.last_turn) } else { None };
+    let mut turns: Vec<u64> = peers.values().filter_map(last_turn).collect();
+    if let Some(index) = turns.len().checked_sub(1) {
+        let last_dropped = *turns.select_nth_unstable(index / 8).1;
+        peers.retain(|_, slot| last_turn(slot).is_none_or(|turn| turn > last_dropped));
+    }
+}

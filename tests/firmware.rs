@@ -1,0 +1,133 @@
+//! Real firmware in qemu's micro:bit, through its UART to a gateway and on to a Kafka consumer.
+//!
+//! `client/firmware/check` builds the firmware first.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+
+use dormouse_harness::{Client, Gateway, Process, dormouse_command, run, wait_until};
+use serde_json::Value;
+use tempfile::TempDir;
+
+const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");
+
+/// A board that is wired to a gateway. It has not run yet.
+struct Bench {
+    gateway: Gateway,
+    monitor: BufReader<UnixStream>,
+    _qemu: Process,
+    _folder: TempDir,
+}
+
+impl Bench {
+    fn new(firmware: &str) -> Self {
+        let image = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../firmware").join(firmware);
+        assert!(image.exists(), "{image:?} is missing; run client/firmware/check");
+        let folder = TempDir::new().unwrap();
+        let (socket, config) = (folder.path().join("monitor"), folder.path().join("dormouse.toml"));
+        let mut command = Command::new("qemu-system-arm");
+        command
+            .args(["-machine", "microbit", "-display", "none", "-serial", "pty", "-S", "-kernel"])
+            .arg(image);
+        let qemu = Process::spawn(
+            command.arg("-qmp").arg(format!("unix:{},server=on,wait=off", socket.display())),
+            "",
+        );
+
+        let mut stream = None;
+        wait_until("qemu listens", || {
+            stream = UnixStream::connect(&socket).ok();
+            stream.is_some()
+        });
+        let mut monitor = BufReader::new(stream.unwrap());
+        order(&mut monitor, "qmp_capabilities");
+        let devices = order(&mut monitor, "query-chardev");
+        let mut names = devices.as_array().unwrap().iter().filter_map(|device| device["filename"].as_str());
+        let uart = names.find_map(|name| name.strip_prefix("pty:")).unwrap();
+        fs::write(&config, format!("[[serial]]\npath = {uart:?}\n")).unwrap();
+        let gateway = Gateway::new(DORMOUSE).with("--config", config.display()).started();
+        Client::connect(gateway.address()).create_topic("office", 1);
+        Client::connect(gateway.address()).create_topic("tallies", 1);
+        Self { gateway, monitor, _qemu: qemu, _folder: folder }
+    }
+
+    fn order(&mut self, command: &str) {
+        order(&mut self.monitor, command);
+    }
+
+    fn wait_for_more(&self, topic: &str, more: i64) {
+        let mut client = Client::connect(self.gateway.address());
+        let goal = client.end_offset(topic, 0).unwrap() + more;
+        wait_until("more readings come", || client.end_offset(topic, 0).unwrap() >= goal);
+    }
+
+    /// What kcat reads.
+    fn consume(&self, topic: &str) -> Vec<Value> {
+        let mut kcat = Command::new("kcat");
+        kcat.args(["-C", "-e", "-q", "-t", topic, "-b", &self.gateway.address().to_string()]);
+        run(&mut kcat, "").success().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+/// Has qemu do something, and returns its answer.
+fn order(monitor: &mut BufReader<UnixStream>, command: &str) -> Value {
+    writeln!(monitor.get_mut(), r#"{{"execute":"{command}"}}"#).unwrap();
+    let mut messages = monitor.lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+    let answer = messages.find(|message| message.get("return").or(message.get("error")).is_some()).unwrap();
+    answer.get("return").unwrap_or_else(|| panic!("{answer}")).clone()
+}
+
+#[test]
+fn the_firmware_that_is_weighed_works_across_a_reset_of_each_end() {
+    let mut bench = Bench::new("blocking");
+    bench.order("cont");
+    bench.wait_for_more("office", 5);
+    bench.gateway.restart();
+    bench.wait_for_more("office", 5);
+    bench.order("system_reset");
+    bench.wait_for_more("office", 5);
+    let readings = bench.consume("office");
+    assert!(readings.len() >= 15);
+    assert!(readings.iter().all(|reading| reading["device"] == "office-1" && reading["temperature"] == 23.7));
+}
+
+#[test]
+fn a_logger_with_a_key_and_a_spool_loses_and_doubles_nothing() {
+    let mut bench = Bench::new("logger");
+    let mut add = dormouse_command(DORMOUSE);
+    add.args([
+        "devices",
+        "add",
+        "logger-1",
+        "--key-from-stdin",
+        "--broker",
+        &bench.gateway.address().to_string(),
+    ]);
+    run(&mut add, format!("{:032x}", u128::from_be_bytes(*b"an example's key"))).success();
+
+    bench.order("cont");
+    bench.wait_for_more("tallies", 10);
+    bench.order("system_reset");
+    bench.wait_for_more("tallies", 10);
+    // The board is reset with a backlog that only its flash holds, since the gateway is down.
+    bench.gateway.kill();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    bench.order("system_reset");
+    bench.gateway.restart();
+    wait_until("the third boot's readings come", || {
+        bench.wait_for_more("tallies", 5);
+        bench.consume("tallies").last().is_some_and(|reading| reading["boot"] == 2)
+    });
+
+    let readings = bench.consume("tallies");
+    let number = |reading: &Value, field: &str| reading[field].as_u64().unwrap();
+    let tallies: Vec<_> =
+        readings.iter().map(|reading| (number(reading, "boot"), number(reading, "count"))).collect();
+    let follows =
+        |&(boot, count): &(u64, u64), next: &(u64, u64)| [(boot, count + 1), (boot + 1, 0)].contains(next);
+    assert!(tallies[0] == (0, 0) && tallies.is_sorted_by(follows), "{tallies:?}");
+    assert!(readings.iter().any(|reading| reading["boot"] == 1 && reading["age_unknown"] == true));
+}
