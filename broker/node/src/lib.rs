@@ -29,6 +29,7 @@ mod controller;
 mod dead_letters;
 mod driver;
 mod error;
+mod gather;
 mod node;
 mod pace;
 mod partition;
