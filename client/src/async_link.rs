@@ -1,6 +1,7 @@
 //! Drives a [`Session`] or a spool over `embedded-io-async`.
 
 use core::future::poll_fn;
+use core::ops::Range;
 use core::pin::pin;
 use core::task::Poll;
 
@@ -16,6 +17,8 @@ use crate::{Error, Protection, Refusal, Session};
 
 /// A port that fails at once, again and again, must not keep other tasks from running.
 const PAUSE_AFTER_ERROR_MS: u64 = 100;
+/// A cancelled write is carried on within this time. After it, the ages in its frames would be too wrong.
+const RESUME_WITHIN_MS: u64 = 1000;
 
 /// Milliseconds on a clock that never goes back.
 pub trait Clock {
@@ -30,6 +33,8 @@ pub trait Clock {
 pub trait Outbox {
     /// Returns whole frames to send. It fails only with [`Error::Flash`].
     fn transmit(&mut self, now_ms: u64) -> impl Future<Output = Result<Option<&[u8]>, Error<ErrorKind>>>;
+    /// The buffer that starts with what `transmit` last returned.
+    fn transmitted(&self) -> &[u8];
     /// Takes bytes from the gateway.
     fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal>;
     /// Notes that the link broke.
@@ -47,6 +52,10 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
 {
     async fn transmit(&mut self, now_ms: u64) -> Result<Option<&[u8]>, Error<ErrorKind>> {
         Ok(self.transmit(now_ms))
+    }
+
+    fn transmitted(&self) -> &[u8] {
+        self.outgoing()
     }
 
     fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal> {
@@ -79,7 +88,10 @@ pub struct AsyncLink<P, C, const PORTS: usize = 1> {
     clock: C,
     rota: Rota,
     patience_ms: u64,
-    /// A write was cut short or the port failed, so what follows must start with a greeting.
+    /// What a cancelled flush had yet to write, and when it made those frames.
+    unsent: Range<usize>,
+    made_ms: u64,
+    /// The port has failed, so what follows must start with a greeting.
     is_broken: bool,
 }
 
@@ -87,7 +99,7 @@ impl<P: Read + Write, C: Clock, const PORTS: usize> AsyncLink<P, C, PORTS> {
     /// Starts with the first of `ports`.
     pub const fn new(ports: [P; PORTS], clock: C) -> Self {
         const { assert!(PORTS > 0, "a link needs a port") }
-        Self { ports, clock, rota: Rota::NEW, patience_ms: Patience::DEFAULT_MS, is_broken: false }
+        Self { ports, clock, rota: Rota::NEW, patience_ms: Patience::DEFAULT_MS, unsent: 0..0, made_ms: 0, is_broken: false }
     }
 
     /// Sets how long a flush keeps trying while nothing is acknowledged: 30 seconds at first.
@@ -106,36 +118,38 @@ impl<P: Read + Write, C: Clock, const PORTS: usize> AsyncLink<P, C, PORTS> {
             if !patience.lasts(waiting, now_ms, self.patience_ms) && waiting > 0 {
                 return Err(Error::TimedOut(link_error));
             }
-            if self.rota.moves_on(now_ms, PORTS) | core::mem::take(&mut self.is_broken) {
+            let is_stale = !self.unsent.is_empty() && now_ms > self.made_ms + RESUME_WITHIN_MS;
+            if self.rota.moves_on(now_ms, PORTS) | core::mem::take(&mut self.is_broken) | is_stale {
                 outbox.link_lost();
+                self.unsent = 0..0;
+            }
+            // Even with nothing to send: this is when a spool erases what has been acknowledged.
+            if self.unsent.is_empty()
+                && let Some(bytes) = outbox.transmit(now_ms).await?
+            {
+                (self.unsent, self.made_ms) = (0..bytes.len(), now_ms);
+                self.rota.asked(now_ms, PORTS);
             }
             let Some(port) = self.ports.get_mut(self.rota.current) else { return Err(Error::Closed) };
             let give_up_ms = patience.since_ms.saturating_add(self.patience_ms).saturating_add(1);
-            let until = |rota: &Rota| give_up_ms.min(rota.deadline_ms.unwrap_or(u64::MAX));
-            // Even with nothing to send: this is when a spool erases what has been acknowledged.
-            let outcome = match outbox.transmit(now_ms).await? {
-                Some(bytes) => {
-                    self.rota.asked(now_ms, PORTS);
-                    self.is_broken = true;
-                    let written = before(self.clock.sleep_until(until(&self.rota)), write(port, bytes)).await;
-                    self.is_broken = written.is_none();
-                    written
-                }
-                None if waiting == 0 => return unless_in_doubt(outbox.take_in_doubt()),
-                None => {
-                    let deadline_ms = until(&self.rota).min(outbox.deadline_ms().unwrap_or(u64::MAX));
-                    match before(self.clock.sleep_until(deadline_ms), port.read(&mut buffer)).await {
-                        Some(Ok(0)) => Some(Err(ErrorKind::NotConnected)),
-                        Some(Ok(length)) => {
-                            self.rota.answered();
-                            link_error = None;
-                            let bytes = buffer.get(..length).unwrap_or_default();
-                            outbox.receive(bytes, self.clock.now_ms()).map_err(Error::Refused)?;
-                            None
-                        }
-                        Some(Err(error)) => Some(Err(error.kind())),
-                        None => None,
+            let until_ms = give_up_ms.min(self.rota.deadline_ms.unwrap_or(u64::MAX));
+            let outcome = if !self.unsent.is_empty() {
+                before(self.clock.sleep_until(until_ms), write(port, outbox.transmitted(), &mut self.unsent)).await
+            } else if outbox.unacknowledged() == 0 {
+                return unless_in_doubt(outbox.take_in_doubt());
+            } else {
+                let until_ms = until_ms.min(outbox.deadline_ms().unwrap_or(u64::MAX));
+                match before(self.clock.sleep_until(until_ms), port.read(&mut buffer)).await {
+                    Some(Ok(0)) => Some(Err(ErrorKind::NotConnected)),
+                    Some(Ok(length)) => {
+                        self.rota.answered();
+                        link_error = None;
+                        let bytes = buffer.get(..length).unwrap_or_default();
+                        outbox.receive(bytes, self.clock.now_ms()).map_err(Error::Refused)?;
+                        None
                     }
+                    Some(Err(error)) => Some(Err(error.kind())),
+                    None => None,
                 }
             };
             if let Some(Err(error)) = outcome {
@@ -155,12 +169,12 @@ fn is_the_end(error: ErrorKind) -> bool {
     matches!(error, BrokenPipe | ConnectionAborted | ConnectionReset | NotConnected)
 }
 
-// Not `write_all`, which can panic.
-async fn write(port: &mut impl Write, mut bytes: &[u8]) -> Result<(), ErrorKind> {
-    while !bytes.is_empty() {
-        match port.write(bytes).await.map_err(|error| error.kind())? {
+/// Shrinks `unsent` as it goes, so that it can be cancelled and called again.
+async fn write(port: &mut impl Write, buffer: &[u8], unsent: &mut Range<usize>) -> Result<(), ErrorKind> {
+    while unsent.start < unsent.end {
+        match port.write(buffer.get(unsent.clone()).unwrap_or_default()).await.map_err(|error| error.kind())? {
             0 => return Err(ErrorKind::WriteZero),
-            count => bytes = bytes.get(count..).unwrap_or_default(),
+            count => unsent.start += count,
         }
     }
     port.flush().await.map_err(|error| error.kind())

@@ -334,6 +334,11 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
         Ok((QUEUE - HEADER_BYTES).min(Self::MAX_BODY_BYTES - K::OVERHEAD_BYTES - Readings::OVERHEAD_BYTES))
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) fn outgoing(&self) -> &[u8] {
+        &self.outgoing
+    }
+
     /// The ticket, and the number of the oldest queued reading.
     #[cfg(feature = "spool")]
     pub(crate) fn standing(&self) -> Option<(Ticket, u32)> {

@@ -194,6 +194,10 @@ where
         Ok(self.session.transmit(now_ms))
     }
 
+    fn transmitted(&self) -> &[u8] {
+        self.session.outgoing()
+    }
+
     fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal> {
         self.session.receive(bytes, now_ms)
     }

@@ -32,7 +32,7 @@ impl Clock for Uptime {
 }
 
 #[embassy_executor::main]
-async fn main(_: Spawner) {
+async fn main(_spawner: Spawner) {
     let chip = embassy_nrf::init(Default::default());
     let mut thermometer = temp::Temp::new(chip.TEMP, Interrupts);
     let (mut received, mut to_send) = ([0; 128], [0; 256]);

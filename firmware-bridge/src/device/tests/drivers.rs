@@ -16,7 +16,7 @@ struct Time(Cell<u64>);
 impl Time {
     /// Each look takes a little time, so that waiting ends.
     fn tick(&self) -> u64 {
-        self.0.set(self.0.get() + 10);
+        self.0.set(self.0.get() + 5);
         self.0.get()
     }
 }
@@ -151,17 +151,17 @@ fn a_flush_that_is_cancelled_or_times_out_loses_nothing() {
     let line = Line::to(&gateway);
     let (mut session, mut link) = (Session::<Reading>::new("d", TOPIC, 0), AsyncLink::new([&line], &time));
     let (mut random, mut count, mut cancelled) = (fastrand::Rng::with_seed(1), 0, 0);
-    while count < 300 {
+    for _ in 0..600 {
         count += u32::from(session.queue(&whole(count), 0).is_ok());
         let mut flush = Box::pin(link.flush(&mut session));
-        cancelled += u32::from((0..random.u8(..20)).all(|_| block_on(poll_once(&mut flush)).is_none()));
+        cancelled += u32::from((0..random.u8(..6)).all(|_| block_on(poll_once(&mut flush)).is_none()));
     }
     block_on(link.flush(&mut session)).unwrap();
     line.is_cut.set(true);
-    session.queue(&whole(300), 0).unwrap();
+    session.queue(&whole(count), 0).unwrap();
     assert_eq!(block_on(link.flush(&mut session)), Err(Error::TimedOut(None)));
     line.is_cut.set(false);
     link.set_patience_ms(60_000);
     block_on(link.flush(&mut session)).unwrap();
-    assert!(cancelled > 50 && gateway.counts(TOPIC).into_iter().eq(0..=300));
+    assert!(cancelled > 50 && count > 300 && gateway.counts(TOPIC).into_iter().eq(0..=count));
 }

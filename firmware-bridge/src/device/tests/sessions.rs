@@ -302,3 +302,21 @@ fn only_readings_that_an_unset_clock_dated_are_marked() {
     let mut headers = || records.next_record().unwrap().unwrap().headers.count();
     assert_eq!([headers(), headers()], [1, 0]);
 }
+
+#[test]
+fn a_quiet_device_is_served_in_the_middle_of_a_flood() {
+    let gateway = Gateway::new();
+    let (mut quiet, mut quiet_link, mut frame) = with_one_in_flight(&gateway);
+    // Each reading is 2 bytes on the wire and 9 KiB of JSON.
+    let (mut noisy, mut noisy_link) = (Session::<[[(); 30]; 20], 2048, 2048>::new("n", "noise", 0), gateway.link());
+    noisy.queue(&Default::default(), 0).unwrap();
+    gateway.converse(&mut noisy_link, &mut noisy).unwrap();
+    while noisy.queue(&Default::default(), 0).is_ok() {}
+    let mut flood = noisy.transmit(0).unwrap().to_vec();
+
+    let flooding = async { noisy_link.receive(&mut flood).await; true };
+    let serving = async { quiet_link.receive(&mut frame).await; false };
+    assert!(!gateway.run(smol::future::or(flooding, serving)), "the whole flood went first");
+    quiet.receive(&gateway.reply(&mut quiet_link), 0).unwrap();
+    assert_eq!((quiet.unacknowledged(), gateway.stored("noise").len() < 5), (0, true));
+}

@@ -2,8 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use dormouse_client::wire::MAX_FRAME_BYTES;
 use dormouse_client::{Error, TcpDevice, UdpDevice};
@@ -115,33 +113,4 @@ fn more_datagram_devices_than_memory_holds_all_get_through() {
         (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
     });
     assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
-}
-
-#[test]
-fn a_flood_does_not_shut_a_quiet_device_out() {
-    let gateway = Gateway::new();
-    let (address, network) = listen(None);
-    gateway.serve(network, move || {
-        let is_over = Arc::new(AtomicBool::new(false));
-        let flood = |is_over: Arc<AtomicBool>| {
-            std::thread::spawn(move || {
-                // Each reading is 3 bytes on the wire and 9 KiB of JSON.
-                let mut noisy = TcpDevice::<[[(); 30]; 20]>::connect(address, "noisy", "noise");
-                noisy.set_patience_ms(100);
-                while !is_over.load(Ordering::Relaxed) {
-                    _ = noisy.queue(&Default::default());
-                }
-            })
-        };
-        let flood = flood(is_over.clone());
-        let (mut tcp, mut udp) =
-            (TcpDevice::connect(address, "t", TOPIC), UdpDevice::connect(address, "u", TOPIC));
-        for count in (0..40).step_by(2) {
-            tcp.send(&whole(count)).and(udp.send(&whole(count + 1))).unwrap();
-        }
-        is_over.store(true, Ordering::Relaxed);
-        flood.join().unwrap();
-    });
-    assert!(gateway.counts(TOPIC).into_iter().eq(0..40));
-    assert!(gateway.node.topic("noise").unwrap().partitions()[0].high_watermark() > Offset(0));
 }
