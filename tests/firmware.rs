@@ -64,10 +64,11 @@ impl Bench {
         wait_until("more readings come", || client.end_offset(topic, 0).unwrap() >= goal);
     }
 
-    /// What kcat reads.
+    /// What kcat reads, of the readings that have come so far.
     fn consume(&self, topic: &str) -> Vec<Value> {
         let mut kcat = Command::new("kcat");
-        kcat.args(["-C", "-e", "-q", "-t", topic, "-b", &self.gateway.address().to_string()]);
+        let count = Client::connect(self.gateway.address()).end_offset(topic, 0).unwrap().to_string();
+        kcat.args(["-C", "-c", &count, "-q", "-t", topic, "-b", &self.gateway.address().to_string()]);
         run(&mut kcat, "").success().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 }

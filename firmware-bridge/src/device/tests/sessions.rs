@@ -160,7 +160,7 @@ fn a_session_ends_with_its_topic() {
 }
 
 #[test]
-fn a_forgotten_session_carries_on_only_if_nothing_is_in_doubt() {
+fn a_forgotten_session_costs_only_the_readings_in_doubt() {
     let gateway =
         Gateway::start(SimDisk::new(1), Config { memory: Memory::new(4 << 20), ..Gateway::config() });
     let (mut unsure, mut link, frame) = with_one_in_flight(&gateway);
@@ -178,6 +178,11 @@ fn a_forgotten_session_carries_on_only_if_nothing_is_in_doubt() {
         let _ = gateway.run(gateway.node.append(&crowd.partitions()[0], batch)).unwrap();
     }
     assert!(gateway.node.producers(&gateway.node.topic(TOPIC).unwrap().partitions()[0]).is_empty());
+    // Both have moved to disk, which now loses them.
+    let disk = gateway.disk.mount();
+    for (name, _) in disk.list().unwrap().iter().filter(|(name, _)| name.ends_with(".producers")) {
+        disk.remove(name).ok();
+    }
 
     assert_eq!((carry_on(&gateway, &mut unsure), carry_on(&gateway, &mut sure)), (1, 0));
     assert_eq!(gateway.counts(TOPIC), [0, 1, 0, 1, 2, 2]);
