@@ -99,7 +99,15 @@ impl<P: Read + Write, C: Clock, const PORTS: usize> AsyncLink<P, C, PORTS> {
     /// Starts with the first of `ports`.
     pub const fn new(ports: [P; PORTS], clock: C) -> Self {
         const { assert!(PORTS > 0, "a link needs a port") }
-        Self { ports, clock, rota: Rota::NEW, patience_ms: Patience::DEFAULT_MS, unsent: 0..0, made_ms: 0, is_broken: false }
+        Self {
+            ports,
+            clock,
+            rota: Rota::NEW,
+            patience_ms: Patience::DEFAULT_MS,
+            unsent: 0..0,
+            made_ms: 0,
+            is_broken: false,
+        }
     }
 
     /// Sets how long a flush keeps trying while nothing is acknowledged: 30 seconds at first.
@@ -134,7 +142,8 @@ impl<P: Read + Write, C: Clock, const PORTS: usize> AsyncLink<P, C, PORTS> {
             let give_up_ms = patience.since_ms.saturating_add(self.patience_ms).saturating_add(1);
             let until_ms = give_up_ms.min(self.rota.deadline_ms.unwrap_or(u64::MAX));
             let outcome = if !self.unsent.is_empty() {
-                before(self.clock.sleep_until(until_ms), write(port, outbox.transmitted(), &mut self.unsent)).await
+                before(self.clock.sleep_until(until_ms), write(port, outbox.transmitted(), &mut self.unsent))
+                    .await
             } else if outbox.unacknowledged() == 0 {
                 return unless_in_doubt(outbox.take_in_doubt());
             } else {
@@ -172,7 +181,11 @@ fn is_the_end(error: ErrorKind) -> bool {
 /// Shrinks `unsent` as it goes, so that it can be cancelled and called again.
 async fn write(port: &mut impl Write, buffer: &[u8], unsent: &mut Range<usize>) -> Result<(), ErrorKind> {
     while unsent.start < unsent.end {
-        match port.write(buffer.get(unsent.clone()).unwrap_or_default()).await.map_err(|error| error.kind())? {
+        match port
+            .write(buffer.get(unsent.clone()).unwrap_or_default())
+            .await
+            .map_err(|error| error.kind())?
+        {
             0 => return Err(ErrorKind::WriteZero),
             count => unsent.start += count,
         }

@@ -1,13 +1,12 @@
 //! The brokers that are compared, and their settings.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::ValueEnum;
 use dormouse_harness::{Client, Gateway, Kafka};
 
 use crate::TOPIC;
-use crate::mqtt::Mosquitto;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Contender {
@@ -17,60 +16,46 @@ pub enum Contender {
     Kafka,
     /// Apache Kafka, set to flush before it acknowledges
     KafkaFlushing,
-    /// Mosquitto, queueing for a subscriber that is away: it does not flush
-    Mosquitto,
 }
 
 /// Each flush blocks an I/O thread, so Kafka gets one for every partition of the fleet.
 const FLUSHING: [&str; 2] = ["log.flush.interval.messages=1", "num.io.threads=32"];
 
-pub struct Broker {
-    server: Server,
-    folder: PathBuf,
-}
-
-enum Server {
+pub enum Broker {
     Dormouse(Gateway),
     Kafka(Kafka),
-    Mosquitto(Mosquitto),
 }
 
 impl Broker {
     /// Starts a broker with no data, in a folder of its own inside `folder`.
     pub fn start(contender: Contender, dormouse: &Path, folder: &Path) -> Self {
-        let server = match contender {
-            Contender::Dormouse => Server::Dormouse(Gateway::new_in(dormouse, folder).started()),
-            Contender::Kafka => Server::Kafka(Kafka::start_in(folder, &[])),
-            Contender::KafkaFlushing => Server::Kafka(Kafka::start_in(folder, &FLUSHING)),
-            Contender::Mosquitto => Server::Mosquitto(Mosquitto::start_in(folder)),
-        };
-        Self { server, folder: folder.to_owned() }
+        match contender {
+            Contender::Dormouse => Self::Dormouse(Gateway::new_in(dormouse, folder).started()),
+            Contender::Kafka => Self::Kafka(Kafka::start_in(folder, &[])),
+            Contender::KafkaFlushing => Self::Kafka(Kafka::start_in(folder, &FLUSHING)),
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
-        match &self.server {
-            Server::Dormouse(gateway) => gateway.address(),
-            Server::Kafka(kafka) => kafka.address(),
-            Server::Mosquitto(mosquitto) => mosquitto.port.address(),
+        match self {
+            Self::Dormouse(gateway) => gateway.address(),
+            Self::Kafka(kafka) => kafka.address(),
         }
-    }
-
-    pub fn device_address(&self) -> SocketAddr {
-        let Server::Dormouse(gateway) = &self.server else { panic!("only Dormouse takes devices") };
-        gateway.device_address()
     }
 
     pub fn process_id(&self) -> u32 {
-        match &self.server {
-            Server::Dormouse(gateway) => gateway.process().id(),
-            Server::Kafka(kafka) => kafka.process().id(),
-            Server::Mosquitto(mosquitto) => mosquitto.process.id(),
+        match self {
+            Self::Dormouse(gateway) => gateway.process().id(),
+            Self::Kafka(kafka) => kafka.process().id(),
         }
     }
 
-    /// A folder on the filesystem that holds its data.
+    /// The folder that holds its data.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        match self {
+            Self::Dormouse(gateway) => gateway.folder(),
+            Self::Kafka(kafka) => kafka.folder(),
+        }
     }
 
     /// Where the next record of each partition will go.

@@ -8,13 +8,14 @@ mod sockets;
 mod spool;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use dormouse_base::{Clock, Offset, SimTime};
 use dormouse_client::wire::MAX_REPLY_BYTES;
 use dormouse_client::{Protection, Refusal, Schema, Session};
 use dormouse_node::{Config, DEAD_LETTERS, Node};
 use dormouse_records::Batches;
-use dormouse_storage::SimDisk;
+use dormouse_storage::{Disk, SimDisk};
 use serde::Serialize;
 use serde_json::Value;
 use smol::LocalExecutor;
@@ -66,6 +67,7 @@ impl Stored {
 struct Gateway {
     executor: Rc<LocalExecutor<'static>>,
     disk: SimDisk,
+    files: Arc<dyn Disk>,
     config: Config,
     node: Node,
     bridge: Rc<Bridge>,
@@ -75,8 +77,9 @@ impl Gateway {
     fn start(disk: SimDisk, config: Config) -> Self {
         let executor = Rc::new(LocalExecutor::new());
         let named = Config { gateway_name: Some("pi".into()), ..config.clone() };
-        let node = smol::block_on(executor.run(Node::open(disk.mount(), named, &executor))).unwrap();
-        Self { executor, disk, config, bridge: Bridge::new(node.clone()).unwrap(), node }
+        let files = disk.mount();
+        let node = smol::block_on(executor.run(Node::open(files.clone(), named, &executor))).unwrap();
+        Self { executor, disk, files, config, bridge: Bridge::new(node.clone()).unwrap(), node }
     }
 
     fn new() -> Self {

@@ -179,7 +179,7 @@ fn a_forgotten_session_costs_only_the_readings_in_doubt() {
     }
     assert!(gateway.node.producers(&gateway.node.topic(TOPIC).unwrap().partitions()[0]).is_empty());
     // Both have moved to disk, which now loses them.
-    let disk = gateway.disk.mount();
+    let disk = &gateway.files;
     for (name, _) in disk.list().unwrap().iter().filter(|(name, _)| name.ends_with(".producers")) {
         disk.remove(name).ok();
     }
@@ -313,14 +313,21 @@ fn a_quiet_device_is_served_in_the_middle_of_a_flood() {
     let gateway = Gateway::new();
     let (mut quiet, mut quiet_link, mut frame) = with_one_in_flight(&gateway);
     // Each reading is 2 bytes on the wire and 9 KiB of JSON.
-    let (mut noisy, mut noisy_link) = (Session::<[[(); 30]; 20], 2048, 2048>::new("n", "noise", 0), gateway.link());
+    let (mut noisy, mut noisy_link) =
+        (Session::<[[(); 30]; 20], 2048, 2048>::new("n", "noise", 0), gateway.link());
     noisy.queue(&Default::default(), 0).unwrap();
     gateway.converse(&mut noisy_link, &mut noisy).unwrap();
     while noisy.queue(&Default::default(), 0).is_ok() {}
     let mut flood = noisy.transmit(0).unwrap().to_vec();
 
-    let flooding = async { noisy_link.receive(&mut flood).await; true };
-    let serving = async { quiet_link.receive(&mut frame).await; false };
+    let flooding = async {
+        noisy_link.receive(&mut flood).await;
+        true
+    };
+    let serving = async {
+        quiet_link.receive(&mut frame).await;
+        false
+    };
     assert!(!gateway.run(smol::future::or(flooding, serving)), "the whole flood went first");
     quiet.receive(&gateway.reply(&mut quiet_link), 0).unwrap();
     assert_eq!((quiet.unacknowledged(), gateway.stored("noise").len() < 5), (0, true));

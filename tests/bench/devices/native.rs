@@ -129,12 +129,12 @@ fn round(
     run: impl FnOnce(&mut [Device]) -> Sample,
 ) -> Sample {
     let parse = |json: &String| serde_json::from_str::<Office>(json).expect("devices send office readings");
-    let (readings, starts) = (&lines.iter().map(parse).collect::<Vec<_>>(), broker.end_offsets(PARTITIONS));
+    let readings = &lines.iter().map(parse).collect::<Vec<_>>();
     let names: Vec<_> = (0..count).map(|number| format!("sensor-{number}")).collect();
     let mut devices: Vec<_> = (names.iter().zip(0..))
         .map(|(name, number)| Device {
             name,
-            socket: dial(broker.device_address()),
+            socket: dial(broker.address()),
             session: Session::new(name, TOPIC, fastrand::u32(..)),
             started: Instant::now(),
             readings,
@@ -144,8 +144,9 @@ fn round(
         .collect();
     let sample = run(&mut devices);
 
-    let (mut client, mut stored) = (Client::connect(broker.address()), BTreeMap::<_, Vec<_>>::new());
-    for record in (0..).zip(starts).flat_map(|(partition, start)| client.read(TOPIC, partition, start)) {
+    let Broker::Dormouse(gateway) = broker else { unreachable!("only Dormouse takes these devices") };
+    let (mut client, mut stored) = (Client::connect(gateway.address()), BTreeMap::<_, Vec<_>>::new());
+    for record in (0..PARTITIONS).flat_map(|partition| client.read(TOPIC, partition, 0)) {
         stored.entry(record.key.unwrap()).or_default().push(parse(&record.value));
     }
     for device in &devices {

@@ -23,7 +23,7 @@ const PACKET_ID: [u8; 2] = [0, 1];
 pub struct Mosquitto {
     pub process: Process,
     pub port: Port,
-    _folder: TempDir,
+    pub folder: TempDir,
 }
 
 impl Mosquitto {
@@ -41,12 +41,13 @@ impl Mosquitto {
         let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin";
         let mut process = Process::spawn(Command::new("mosquitto").env("PATH", path).arg("-c").arg(file), "");
         process.wait_for_log(" running");
-        Self { process, port, _folder: folder }
+        subscribe(port.address());
+        Self { process, port, folder }
     }
 }
 
 /// Leaves a lasting subscription behind. With none, Mosquitto would acknowledge readings and drop them.
-pub fn subscribe(broker: SocketAddr) {
+fn subscribe(broker: SocketAddr) {
     let mut stream = connect(broker, "reader", false);
     send(&mut stream, SUBSCRIBE, &[&PACKET_ID, &text(&format!("{TOPIC}/#")), &[1]]);
     expect(&mut stream, [0x90, 3, 0, 1, 1]);
