@@ -1,64 +1,76 @@
 //! Divides source records among upstream partitions, and packs each share into one compressed batch.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use bytes::Bytes;
-use dormouse_base::{Offset, ProducerId};
-use dormouse_records::{
-    Batch, BatchBuilder, Batches, Codec, Header, MAX_BATCH_BYTES, Record, partition_for_key,
-};
+use dormouse_base::{Offset, UNSET_CLOCK_HEADER};
+use dormouse_records::{Batches, Record};
 
-use crate::position::{Intent, Placement, Ticket};
+use crate::corrections::{Corrections, shifted};
+use crate::pack::{Method, PENDING_BYTES, Packer, Unstamped};
+use crate::position::{Intent, Placement};
 use crate::stream::Span;
 
-/// The header that marks a record which the centre may hold twice.
+/// The header that says where a record came from. It marks one that the centre may hold twice.
 pub const ORIGIN_HEADER: &str = "dormouse.origin";
 
-/// Of the codecs that every client reads, the one that sends the fewest bytes.
-const CODEC: Codec = Codec::Gzip;
+/// The most that a batch inflates to, which the centre and its consumers may have to hold.
+pub const MAX_PLAIN_BYTES: usize = 4_000_000;
 
 /// More than a record's framing takes.
-const FRAMING_BYTES: usize = 32;
+const FRAMING_BYTES: usize = 16;
 
-const JUST_BUILT: &str = "the batch came from a builder";
+/// How a lane's records are turned into batches.
+#[derive(Clone)]
+pub struct Recipe {
+    pub source_partition: i32,
+    /// The value of [`ORIGIN_HEADER`], up to the offset.
+    pub origin: String,
+    pub marks_all: bool,
+    pub method: Method,
+    pub corrections: Arc<Corrections>,
+    /// How many bytes of records may wait uncompressed.
+    pub buffer_bytes: usize,
+}
+
+/// What a round can spare for one span, which has at least one record all the same.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub plain_bytes: usize,
+    /// This one may be passed by what an encoder has yet to put out.
+    pub packed_bytes: usize,
+}
 
 /// Collects the records of one span.
-pub struct Rebatcher<'a> {
+///
+/// An encoder is large, so there is one at a time. A span for several upstream partitions ends when it
+/// fills the buffer. One for a single partition goes on, and is compressed as it grows.
+pub struct Rebatcher {
     span: Span,
+    room: Room,
     placement: Placement,
-    source_partition: i32,
-    /// The value of [`ORIGIN_HEADER`], up to the offset.
-    origin: &'a str,
+    recipe: Recipe,
+    corrections: u32,
     /// When a batch is rebuilt, its partition. Records for the others are passed over.
     only: Option<i32>,
     next: Offset,
-    size_bytes: usize,
-    shares: BTreeMap<i32, (Intent, BatchBuilder)>,
+    plain_bytes: usize,
+    shares: BTreeMap<i32, (Intent, Packer)>,
 }
 
-/// A compressed batch that lacks only its ticket.
-pub struct Unstamped(Vec<u8>);
-
-impl<'a> Rebatcher<'a> {
-    pub fn new(span: Span, placement: Placement, source_partition: i32, origin: &'a str) -> Self {
-        let next = span.from;
-        Self {
-            span,
-            placement,
-            source_partition,
-            origin,
-            only: None,
-            next,
-            size_bytes: 0,
-            shares: BTreeMap::new(),
-        }
+impl Rebatcher {
+    pub fn new(span: Span, room: Room, placement: Placement, recipe: Recipe) -> Self {
+        let (next, corrections) = (span.from, recipe.corrections.count);
+        Self { span, room, placement, recipe, corrections, only: None, next, plain_bytes: 0, shares: BTreeMap::new() }
     }
 
     /// Collects the records of the next batch of `intent`.
-    pub fn rebuilding(intent: &Intent, source_partition: i32, origin: &'a str) -> Self {
+    pub fn rebuilding(intent: &Intent, recipe: Recipe) -> Self {
         let (from, end) = (Offset(intent.from), Offset(intent.to));
         let span = Span { from, end, max_bytes: usize::MAX, marked: intent.marked };
-        Self { only: Some(intent.partition), ..Self::new(span, intent.placement, source_partition, origin) }
+        let room = Room { plain_bytes: usize::MAX, packed_bytes: usize::MAX };
+        let whole = Self::new(span, room, intent.placement, recipe);
+        Self { only: Some(intent.partition), corrections: intent.corrections, ..whole }
     }
 
     /// The source offset to read from, unless the span is complete.
@@ -91,68 +103,71 @@ impl<'a> Rebatcher<'a> {
     }
 
     fn place(&mut self, record: &Record<'_>) {
-        let Placement::ByKey { partitions } = self.placement;
-        let by_key = |key| partition_for_key(key, partitions as usize) as i32;
-        let partition = record.key.map_or(self.source_partition % partitions, by_key);
+        let partition = self.placement.partition(record.key, self.recipe.source_partition);
         if self.only.is_some_and(|only| only != partition) {
             return;
         }
-        // Room for the mark is always counted, since a resend may add it.
-        let size_bytes = field_bytes(record) + FRAMING_BYTES + ORIGIN_HEADER.len() + self.origin.len();
-        if self.size_bytes > 0 && self.size_bytes + size_bytes > self.span.max_bytes {
+        let is_marked = self.span.marked || self.recipe.marks_all;
+        let mark_bytes = if is_marked { ORIGIN_HEADER.len() + self.recipe.origin.len() + FRAMING_BYTES } else { 0 };
+        let size_bytes = field_bytes(record) + FRAMING_BYTES + mark_bytes;
+        if !self.make_room(partition, size_bytes) {
             self.span.end = record.offset;
             return;
         }
-        self.size_bytes += size_bytes;
-        let (intent, builder) = self.shares.entry(partition).or_insert_with(|| {
-            let (placement, marked, from) = (self.placement, self.span.marked, record.offset.0);
-            let oldest_timestamp_ms = i64::MAX;
+        self.plain_bytes += size_bytes;
+        let (intent, packer) = self.shares.entry(partition).or_insert_with(|| {
             let intent = Intent {
-                placement,
+                placement: self.placement,
                 partition,
-                from,
-                to: from,
-                end: from,
-                oldest_timestamp_ms,
-                marked,
+                from: record.offset.0,
+                to: record.offset.0,
+                end: record.offset.0,
+                oldest_timestamp_ms: i64::MAX,
+                corrections: self.corrections,
+                marked: self.span.marked,
                 ticket: None,
             };
-            (intent, BatchBuilder::new())
+            (intent, Packer::new())
         });
         intent.to = record.offset.0 + 1;
         intent.end = intent.to;
-        intent.oldest_timestamp_ms = intent.oldest_timestamp_ms.min(record.timestamp_ms);
-        if self.span.marked {
-            let origin = format!("{}{}", self.origin, record.offset);
-            builder.push_record(record, &[(ORIGIN_HEADER, Some(origin.as_bytes()))]);
-        } else {
-            builder.push_record(record, &[]);
+
+        let (mut record, mut extra, mut buffer) = (*record, Vec::new(), Vec::new());
+        let origin = is_marked.then(|| format!("{}{}", self.recipe.origin, record.offset));
+        if let Some(shift_ms) = self.recipe.corrections.shift_ms(&record, self.corrections) {
+            let named = record.headers.filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)));
+            extra.extend(named.filter(|(name, _)| *name != UNSET_CLOCK_HEADER));
+            record = shifted(&record, shift_ms, &mut buffer);
         }
+        extra.extend(origin.as_ref().map(|origin| (ORIGIN_HEADER, Some(origin.as_bytes()))));
+        intent.oldest_timestamp_ms = intent.oldest_timestamp_ms.min(record.timestamp_ms);
+        packer.push(&record, &extra);
+    }
+
+    /// Whether the span can take a record of `size_bytes` for `partition`.
+    fn make_room(&mut self, partition: i32, size_bytes: usize) -> bool {
+        let (plain_bytes, max_bytes) = (self.plain_bytes + size_bytes, self.span.max_bytes);
+        let fits_buffer = plain_bytes <= self.recipe.buffer_bytes.min(max_bytes);
+        if self.shares.is_empty() || plain_bytes > self.room.plain_bytes || fits_buffer {
+            return self.shares.is_empty() || plain_bytes <= self.room.plain_bytes;
+        }
+        let is_alone = self.shares.len() == 1;
+        let Some((_, packer)) = self.shares.get_mut(&partition).filter(|_| is_alone) else { return false };
+        // Until the encoder has had the buffer, nobody knows how small it gets.
+        let (streamed_bytes, unknown_bytes) =
+            packer.streamed_bytes().map_or((0, self.plain_bytes), |bytes| (bytes, PENDING_BYTES));
+        let fits = streamed_bytes + unknown_bytes + size_bytes <= max_bytes && streamed_bytes < self.room.packed_bytes;
+        if fits {
+            packer.stream(self.recipe.method);
+        }
+        fits
     }
 
     /// Where the span ended, and an intent and a batch for each upstream partition with a share.
     pub fn finish(self) -> (Offset, Vec<(Intent, Unstamped)>) {
-        (self.next, self.shares.into_values().map(|(intent, builder)| (intent, pack(builder))).collect())
+        let shares = self.shares.into_values().map(|(intent, packer)| (intent, packer.finish(self.recipe.method)));
+        (self.next, shares.collect())
     }
-}
-
-/// Compresses, unless that adds bytes: it does to a lone reading, and could push a record that the gateway
-/// accepted over the same limit at the centre.
-fn pack(builder: BatchBuilder) -> Unstamped {
-    let plain_bytes = builder.size_bytes();
-    let mut packed = builder.finish(CODEC, None);
-    if plain_bytes <= MAX_BATCH_BYTES && packed.batch().bytes().len() > plain_bytes {
-        let mut plain = BatchBuilder::with_capacity(plain_bytes);
-        let mut records = packed.batch().records().expect(JUST_BUILT);
-        while let Some(record) = records.next_record().expect(JUST_BUILT) {
-            plain.push_record(&record, &[]);
-        }
-        drop(records);
-        packed = plain.finish(Codec::None, None);
-    }
-    let mut bytes = packed.into_bytes();
-    bytes.shrink_to_fit();
-    Unstamped(bytes)
 }
 
 fn field_bytes(record: &Record<'_>) -> usize {
@@ -162,29 +177,28 @@ fn field_bytes(record: &Record<'_>) -> usize {
     size(record.key) + size(record.value) + headers.sum::<usize>()
 }
 
-impl Unstamped {
-    pub fn size_bytes(&self) -> usize {
-        self.0.len()
-    }
-
-    /// The batch as it is sent, and how many records it has.
-    pub fn stamp(mut self, ticket: Ticket) -> (Bytes, i32) {
-        let header = Header {
-            producer_id: ProducerId(ticket.producer_id),
-            producer_epoch: ticket.epoch,
-            base_sequence: 0,
-            ..Batch::first(&self.0).expect(JUST_BUILT).header()
-        };
-        header.seal(&mut self.0);
-        (self.0.into(), header.record_count)
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
     use dormouse_base::LeaderEpoch;
+    use dormouse_records::{Batch, BatchBuilder, Codec, partition_for_key};
 
     use super::*;
+    use crate::position::Ticket;
+    use crate::settings;
+
+    const ROOM: Room = Room { plain_bytes: MAX_PLAIN_BYTES, packed_bytes: usize::MAX };
+
+    fn recipe() -> Recipe {
+        Recipe {
+            source_partition: 6,
+            origin: "g/t/6/".into(),
+            marks_all: false,
+            method: Method { codec: settings::Codec::Gzip, is_thorough: false },
+            corrections: Arc::default(),
+            buffer_bytes: 10_000,
+        }
+    }
 
     const TICKET: Ticket = Ticket { producer_id: 9, epoch: 3, floor: 0 };
     const PLACEMENT: Placement = Placement::ByKey { partitions: 4 };
@@ -206,7 +220,7 @@ mod tests {
         log
     }
 
-    fn run(mut rebatcher: Rebatcher<'_>) -> (Offset, Vec<(Intent, Bytes)>) {
+    fn run(mut rebatcher: Rebatcher) -> (Offset, Vec<(Intent, Bytes)>) {
         rebatcher.take(&source()).unwrap();
         assert_eq!(rebatcher.wants(), None);
         let (end, shares) = rebatcher.finish();
@@ -218,11 +232,11 @@ mod tests {
         let (mut from, mut seen) = (Offset(0), Vec::new());
         while from < Offset(500) {
             let span = Span { from, end: Offset(500), max_bytes: 8000, marked: false };
-            let (end, shares) = run(Rebatcher::new(span, PLACEMENT, 6, "g/t/6/"));
-            assert!((1..100).contains(&(end - from)));
+            let (end, shares) = run(Rebatcher::new(span, ROOM, PLACEMENT, recipe()));
+            assert!((1..120).contains(&(end - from)));
             for (intent, bytes) in shares {
                 assert_eq!(
-                    run(Rebatcher::rebuilding(&intent, 6, "g/t/6/")).1,
+                    run(Rebatcher::rebuilding(&intent, recipe())).1,
                     [(intent.clone(), bytes.clone())]
                 );
                 let batch = Batch::first(&bytes).unwrap();
@@ -244,9 +258,21 @@ mod tests {
     }
 
     #[test]
+    fn only_a_span_for_one_partition_outgrows_the_buffer() {
+        let span = || Span { from: Offset(0), end: Offset(500), max_bytes: 1 << 20, marked: false };
+        assert!(run(Rebatcher::new(span(), ROOM, PLACEMENT, recipe())).0 < Offset(150));
+        for codec in [settings::Codec::Gzip, settings::Codec::Zstd, settings::Codec::None] {
+            let recipe = Recipe { method: Method { codec, is_thorough: true }, ..recipe() };
+            let (_, shares) = run(Rebatcher::new(span(), ROOM, Placement::Kept { partitions: 4 }, recipe));
+            let [(Intent { partition: 2, from: 0, to: 500, .. }, bytes)] = &shares[..] else { panic!("{shares:?}") };
+            assert_eq!(dormouse_records::ValidBatch::new(bytes.to_vec()).unwrap().batch().bytes(), bytes);
+        }
+    }
+
+    #[test]
     fn a_record_above_the_span_limit_goes_alone_and_a_mark_names_its_offset() {
         let span = Span { from: Offset(250), end: Offset(500), max_bytes: 1, marked: true };
-        let (end, shares) = run(Rebatcher::new(span, PLACEMENT, 6, "g/t/6/"));
+        let (end, shares) = run(Rebatcher::new(span, ROOM, PLACEMENT, recipe()));
         assert_eq!(end, Offset(251));
         let mut records = Batch::first(&shares[0].1).unwrap().records().unwrap();
         let mark = records.next_record().unwrap().unwrap().headers.last();

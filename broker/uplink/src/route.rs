@@ -1,33 +1,45 @@
-//! Mirrors all partitions to one cluster, in rounds.
+//! Mirrors partitions to one cluster, in rounds.
 //!
 //! A round serves every lane that has work, so that they share one write of intents and one request for
 //! each leader. Between rounds with nothing to do, nothing is sent.
 
+mod audit;
 mod inquire;
+mod obey;
 mod send;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use dormouse_base::throttled;
-use dormouse_net::client::{self, Address, Target};
-use dormouse_node::{Node, StateTable, Topic};
+use dormouse_net::client::{self, Target};
+use dormouse_node::{DEAD_LETTERS, Topic};
 use futures_util::FutureExt;
 use futures_util::future::select_all;
-use log::warn;
+use log::{info, warn};
+use smol::channel::{Receiver, Sender};
 use smol::{Timer, future};
 
-use crate::Error;
+use crate::allowance::Allowance;
 use crate::centre::Centre;
 use crate::lane::Lane;
-use crate::position::{Intent, Position};
+use crate::orders::{Done, Order};
+use crate::position::{self, Intent, Position};
+use crate::settings::RouteSettings;
 use crate::stream::Need;
+use crate::{Error, Shared};
 
-/// The route that `--upstream` makes.
-const NAME: &str = "default";
-/// Once the mirror has caught up, rounds are this far apart, so that a trickle shares flushes and headers.
-const LINGER: Duration = Duration::from_millis(500);
+/// A link that was away for this long, or a machine that has been up for less than the next, may be about
+/// to bring the time.
+const LONG_ABSENCE: Duration = Duration::from_secs(20);
+const JUST_BOOTED_MS: i64 = 300_000;
+const CLOCK_POLL: Duration = Duration::from_millis(250);
+/// A restart sets the quota's period back by no more than this.
+const USAGE_INTERVAL: Duration = Duration::from_secs(600);
+/// What a lane and its share of the metadata take.
+const LANE_BYTES: usize = 768;
 /// Progress waits this long for an intent to be saved with. Left unsaved, it would cost an inquiry at the
 /// next start, whose evidence may be gone by then.
 const SAVE_DELAY: Duration = Duration::from_secs(2);
@@ -41,90 +53,143 @@ struct LegId {
     partition: i32,
 }
 
+/// An order, and where its outcome goes.
+pub type Errand = (Order, Sender<Result<Done, String>>);
+
+enum Wake {
+    Topics,
+    Errand(Errand),
+    Work,
+}
+
 pub struct Route {
-    node: Node,
-    table: StateTable,
+    shared: Rc<Shared>,
+    /// Its place among the routes.
+    index: usize,
+    settings: Rc<RouteSettings>,
+    errands: Receiver<Errand>,
     centre: Centre,
+    /// Those with priority come first.
     lanes: Vec<Lane>,
     /// The keys of positions whose topics are gone.
-    obsolete: Vec<String>,
+    obsolete: Vec<Vec<u8>>,
     next_span_at: Instant,
-    /// When to save positions that no intent has taken along.
+    /// Until when new spans wait for the clock to be set.
+    clock_deadline: Option<Instant>,
+    /// When to save what no intent has taken along.
     save_at: Option<Instant>,
-    /// How many bytes of batches a round collects before it sends.
-    round_bytes: usize,
+    /// How many bytes of batches the link takes in a few seconds.
+    window_bytes: usize,
 }
 
 impl Route {
-    pub async fn open(node: Node, upstream: Address) -> Result<Self, Error> {
-        let table = node.table("uplink").await?;
-        // A round holds its batches twice while it sends them; before that, one source batch, and one span
-        // both plain and compressed. Each of these can overshoot to the size of the largest record.
-        let allowance_bytes = node.memory().uplink.capacity_bytes();
-        let stored = table.entries().into_iter().filter_map(|(key, _)| String::from_utf8(key).ok());
-        Ok(Self {
-            centre: Centre::new(upstream, node.cluster_id().to_string(), allowance_bytes / 2),
+    pub fn open(shared: Rc<Shared>, index: usize, errands: Receiver<Errand>) -> Result<Self, Error> {
+        let (front, own_id) = (&shared.routes[index], shared.node.cluster_id().to_string());
+        let mut route = Self {
+            centre: Centre::new(&front.settings, front.news.clone(), own_id, memory_bytes(&shared) / 2 + 4096),
+            settings: front.settings.clone(),
             lanes: Vec::new(),
-            obsolete: stored.filter(|key| key.split('/').next() == Some(NAME)).collect(),
+            obsolete: Vec::new(),
             next_span_at: Instant::now(),
+            clock_deadline: None,
             save_at: None,
-            round_bytes: allowance_bytes / 8,
-            node,
-            table,
-        })
+            window_bytes: send::FIRST_WINDOW_BYTES,
+            shared,
+            index,
+            errands,
+        };
+        route.follow_topics()?;
+        Ok(route)
     }
 
     pub async fn run(mut self) -> Result<Infallible, Error> {
-        let pool = self.node.memory().uplink.clone();
-        let _allowance = pool.take(pool.capacity_bytes()).await;
         loop {
-            let mut topics_changed = self.node.topics_changed();
+            let mut topics_changed = self.shared.node.topics_changed();
             self.follow_topics()?;
-            while future::or((&mut topics_changed).map(|()| false), self.wait().map(|()| true)).await {
-                self.work().await;
+            loop {
+                self.plan_save();
+                let topics = (&mut topics_changed).map(|()| Wake::Topics);
+                let errand = self.errands.recv().map(|errand| Wake::Errand(errand.expect("the sender is shared")));
+                match future::or(future::or(topics, errand), self.wait().map(|()| Wake::Work)).await {
+                    Wake::Topics => break,
+                    // One whose sender has given up would come as a surprise.
+                    Wake::Errand((_, reply)) if reply.is_closed() => {}
+                    Wake::Errand((order, reply)) => _ = reply.try_send(self.obey(order).await),
+                    Wake::Work => self.work().await,
+                }
             }
         }
     }
 
-    /// Gives each partition of each user topic a lane, and drops the lanes of deleted topics.
+    /// Gives each partition of the route's topics a lane, and drops the lanes of deleted topics.
     fn follow_topics(&mut self) -> Result<(), Error> {
-        let topics: Vec<_> = self.node.topics().into_iter().filter(is_mirrored).collect();
+        let (shared, topics) = (self.shared.clone(), self.shared.node.topics());
         let live: HashSet<_> = topics.iter().map(Topic::id).collect();
+        shared.board.retain_topics(|topic| live.contains(topic));
         for lane in self.lanes.extract_if(.., |lane| !live.contains(&lane.topic.id())) {
             let owed = lane.partition.high_watermark() - lane.stream.owed_from();
             if owed > 0 {
                 warn!("{lane}: deleted with up to {owed} records not yet mirrored");
             }
-            self.centre.forget(lane.topic.name());
-            self.obsolete.push(lane.key);
         }
-        let mut lanes_of = HashMap::new();
-        self.lanes.iter().for_each(|lane| *lanes_of.entry(lane.topic.id()).or_insert(0) += 1);
-        for topic in topics {
-            let count = topic.partitions().len();
-            let known = lanes_of.get(&topic.id()).copied().unwrap_or(0);
-            if known < count {
-                self.centre.want(topic.name(), count);
-            }
-            for index in known..count {
-                let key = format!("{NAME}/{}/{index}", topic.id().simple());
-                let position = match self.table.get(key.as_bytes()) {
-                    Some(stored) => Position::decode(&stored)
-                        .map_err(|cause| Error::Position { topic: topic.name().to_owned(), cause })?,
-                    None => Position::default(),
-                };
-                self.lanes.push(Lane::new(topic.clone(), index, key, position));
+        self.obsolete = shared.table.keys(|key| {
+            position::parse_key(key).is_some_and(|(route, topic)| route == self.settings.name && !live.contains(&topic))
+        });
+        let known: HashSet<_> = self.lanes.iter().map(|lane| (lane.topic.id(), lane.partition.index())).collect();
+        // Dead letters stay pinned, so that only a person's `--force` deletes them.
+        for topic in topics.iter().filter(|topic| topic.name() != DEAD_LETTERS) {
+            for partition in topic.partitions().iter().filter(|it| !known.contains(&(topic.id(), it.index()))) {
+                if !self.settings.carries(topic.name()) {
+                    shared.claims(topic, partition.index()).pin(partition);
+                    continue;
+                }
+                let key = position::key(&self.settings.name, topic.id(), partition.index());
+                let stored = shared.table.get(key.as_bytes());
+                let position = stored.map_or(Ok(Position::default()), |bytes| position::decode(&bytes)).map_err(
+                    |cause| Error::Unreadable { what: format!("position in topic {:?}", topic.name()), cause },
+                )?;
+                let mut cluster_id = shared.routes[self.index].news.cluster_id.borrow_mut();
+                if let Some(destination) = position.destination.as_ref().filter(|_| cluster_id.is_empty()) {
+                    cluster_id.clone_from(&destination.cluster_id);
+                }
+                self.lanes.push(Lane::new(&shared, self.index, topic.clone(), partition.clone(), position));
             }
         }
-        let in_use: HashSet<_> = self.lanes.iter().map(|lane| &lane.key).collect();
-        self.obsolete.retain(|key| !in_use.contains(key));
+        self.lanes.sort_by_key(|lane| !lane.has_priority);
+        self.want_topics();
         Ok(())
+    }
+
+    fn want_topics(&mut self) {
+        let wanted = self.lanes.iter().map(|lane| (&*lane.remote, lane.topic.partitions().len()));
+        self.centre.want(wanted.collect::<BTreeMap<_, _>>());
+    }
+
+    fn allowance(&self) -> Allowance {
+        self.shared.routes[self.index].allowance.get()
+    }
+
+    /// A round holds its batches twice while it sends them, and can overshoot by one span. Before that it has
+    /// an encoder, two reads, and a buffer of records.
+    fn round_bytes(&self) -> usize {
+        (memory_bytes(&self.shared).saturating_sub(self.lanes.len() * LANE_BYTES) / 4).max(64 << 10)
     }
 
     /// When the centre must next be contacted.
     fn due(&self, now: Instant) -> Option<Instant> {
-        let lanes = self.aimed_lanes().filter_map(|(_, lane)| lane.due(now, self.next_span_at));
-        lanes.chain(self.centre.due()).min().map(|due| due.max(self.centre.available_at()))
+        let (allowance, is_up) = (self.allowance(), self.centre.is_up());
+        // While the centre is away, it is not known which topics it has.
+        let lanes = self.lanes.iter().filter(|lane| !is_up || self.centre.upstream(&lane.remote).is_some());
+        let lanes = lanes.filter_map(|lane| {
+            let due = if is_up || lane.stream.owed_from() < lane.partition.high_watermark() {
+                lane.due(now, self.next_span_at)?
+            } else {
+                return None;
+            };
+            Some(due.max(allowance.available_at(lane.has_priority, now)))
+        });
+        let centre = self.centre.due().map(|due| due.max(allowance.available_at(false, now)));
+        lanes.chain(centre).min().map(|due| due.max(self.centre.available_at()))
     }
 
     /// Waits until there may be work.
@@ -144,42 +209,97 @@ impl Route {
     }
 
     async fn work(&mut self) {
-        let now = Instant::now();
-        if self.due(now).is_some_and(|due| due <= now) && self.reach_centre(now).await {
-            self.inquire().await;
-            self.send().await;
-            self.lanes.iter_mut().for_each(Lane::report_progress);
+        let began = Instant::now();
+        if self.due(began).is_some_and(|due| due <= began) {
+            if self.reach_centre(began).await {
+                self.audit().await;
+                self.inquire().await;
+                self.wait_for_clock();
+                self.send().await;
+                self.lanes.iter_mut().for_each(Lane::report_progress);
+                if self.lanes.iter_mut().map(Lane::take_new_name).filter(|has_moved| *has_moved).count() > 0 {
+                    self.want_topics();
+                }
+            }
+            self.charge(began);
         }
         if self.save_at.is_some_and(|at| at <= Instant::now()) {
-            self.save().await;
-        }
-        if !self.obsolete.is_empty() || self.lanes.iter().any(|lane| lane.stream.is_unsaved()) {
-            self.save_at.get_or_insert(Instant::now() + SAVE_DELAY);
+            self.save(0).await;
         }
     }
 
+    /// Pays for the traffic since `began`.
+    fn charge(&mut self, began: Instant) {
+        let (mut allowance, now) = (self.allowance(), Instant::now());
+        let was_spent = allowance.is_spent(false, now);
+        allowance.charge(self.centre.client.take_traffic_bytes(), began);
+        if allowance.is_spent(false, now) && !was_spent {
+            warn!("route {:?}: the quota is spent, and records wait on the gateway", self.settings.name);
+        }
+        self.shared.routes[self.index].allowance.set(allowance);
+    }
+
+    fn plan_save(&mut self) {
+        let delay = if !self.obsolete.is_empty() || self.lanes.iter().any(|lane| lane.stream.is_unsaved()) {
+            SAVE_DELAY
+        } else if self.settings.quota.is_some() {
+            USAGE_INTERVAL
+        } else {
+            return;
+        };
+        let at = Instant::now() + delay;
+        self.save_at = Some(self.save_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
     async fn reach_centre(&mut self, now: Instant) -> bool {
+        // A broker that hung up may have restarted, and lost records.
+        if self.centre.client.drop_dead_connections().await {
+            self.centre.expire();
+        }
         if !self.centre.is_stale(now) {
             return true;
-        } else if !self.centre.refresh().await {
-            return false;
+        }
+        let Some(absence) = self.centre.refresh().await else { return false };
+        let clock = self.shared.node.clock();
+        if absence.is_some_and(|time| time >= LONG_ABSENCE || clock.uptime_ms() < JUST_BOOTED_MS)
+            && clock.truth().is_none()
+            && !self.settings.clock_wait.is_zero()
+        {
+            info!("route {:?}: waiting up to {:?} for the clock to be set", self.settings.name, self.settings.clock_wait);
+            self.clock_deadline.get_or_insert(Instant::now() + self.settings.clock_wait);
         }
         for lane in &mut self.lanes {
-            if let Some(upstream) = self.centre.upstream(lane.topic.name()) {
+            if absence.is_some() {
+                lane.stream.doubt_receipts();
+            }
+            if let Some(upstream) = self.centre.upstream(&lane.remote) {
                 lane.aim(upstream);
             }
         }
         true
     }
 
-    /// Makes every changed position durable, in one write. Returns whether it could.
-    async fn save(&mut self) -> bool {
+    fn wait_for_clock(&mut self) {
+        let now = Instant::now();
+        self.clock_deadline.take_if(|deadline| *deadline <= now || self.shared.node.clock().truth().is_some());
+        if self.clock_deadline.is_some() {
+            self.next_span_at = now + CLOCK_POLL;
+        }
+    }
+
+    /// Makes every changed position durable, in one write, with the usage as it will be after another
+    /// `sending_bytes`. Returns whether it could.
+    async fn save(&mut self, sending_bytes: u64) -> bool {
         self.save_at = None;
-        let changed = self.lanes.iter().filter(|lane| lane.stream.is_unsaved());
-        let changes = (changed
-            .map(|lane| (lane.key.clone().into_bytes(), Some(lane.stream.position().encode()))))
-        .chain(self.obsolete.iter().map(|key| (key.clone().into_bytes(), None)));
-        if let Err(error) = self.table.write(changes).await {
+        let (name, mut allowance, now) = (&self.settings.name, self.allowance(), Instant::now());
+        allowance.charge(self.centre.client.traffic_bytes() + sending_bytes, now);
+        let usage = allowance.usage(now).map(|usage| (position::usage_key(name), position::encode(&usage)));
+        let changed = self.lanes.iter().filter(|lane| lane.stream.is_unsaved()).map(|lane| {
+            (position::key(name, lane.topic.id(), lane.partition.index()), position::encode(&lane.stream.position()))
+        });
+        let changes = (changed.chain(usage).map(|(key, value)| (key.into_bytes(), Some(value))))
+            .chain(self.obsolete.iter().map(|key| (key.clone(), None)));
+        if let Err(error) = self.shared.table.write(changes).await {
             throttled!(Warn, "the uplink cannot save its position, and sends nothing until it can: {error}");
             Timer::after(DISK_PAUSE).await;
             return false;
@@ -189,21 +309,25 @@ impl Route {
         true
     }
 
-    /// The lanes whose topic the centre has, with their places.
-    fn aimed_lanes(&self) -> impl Iterator<Item = (usize, &Lane)> {
-        self.lanes.iter().enumerate().filter(|(_, lane)| self.centre.upstream(lane.topic.name()).is_some())
+    /// Whether the centre has the lane's topic, and the quota has room for it.
+    fn is_open(&self, lane: &Lane, now: Instant) -> bool {
+        self.centre.upstream(&lane.remote).is_some() && !self.allowance().is_spent(lane.has_priority, now)
+    }
+
+    fn open_lanes(&self, now: Instant) -> impl Iterator<Item = (usize, &Lane)> {
+        self.lanes.iter().enumerate().filter(move |(_, lane)| self.is_open(lane, now))
     }
 
     fn legs(&self) -> impl Iterator<Item = (LegId, &Intent, Need)> {
         let now = Instant::now();
-        self.aimed_lanes().flat_map(move |(at, lane)| {
+        self.open_lanes(now).flat_map(move |(at, lane)| {
             let needs = lane.stream.needs(now);
             needs.map(move |(intent, need)| (LegId { lane: at, partition: intent.partition }, intent, need))
         })
     }
 
     fn target(&self, leg: LegId) -> &Target {
-        self.centre.target(self.lanes[leg.lane].topic.name(), leg.partition)
+        self.centre.target(&self.lanes[leg.lane].remote, leg.partition)
     }
 
     fn targets(&self, legs: &[LegId]) -> Vec<&Target> {
@@ -218,7 +342,7 @@ impl Route {
     }
 }
 
-/// Dead letters are for a person on the site, and names like Kafka's internal ones are not users' topics.
-fn is_mirrored(topic: &Topic) -> bool {
-    topic.name() != "dead-letters" && !topic.name().starts_with("__")
+/// Each route has an equal share, so that a dead link cannot hold up a live one.
+fn memory_bytes(shared: &Shared) -> usize {
+    shared.node.memory().uplink.capacity_bytes() / shared.routes.len()
 }

@@ -5,20 +5,26 @@
 //! looked for by an [`Inquiry`]. The next span starts when every leg is stored, which keeps the order.
 
 mod inquiry;
+mod leg;
+mod receipts;
+mod resend;
 #[cfg(test)]
 mod tests;
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use dormouse_base::{LeaderEpoch, Offset, ProducerId};
 pub use inquiry::{Answer, Header, Question};
 use inquiry::{Finding, Inquiry};
+use leg::Leg;
+use receipts::Receipts;
 
 use crate::backoff::Backoff;
-use crate::position::{Destination, Intent, Position, Ticket};
+use crate::position::{Destination, Intent, Kept, Position, Receipt, Ticket};
 
-/// The most that a span holds before compression, unless it is a single record.
-pub const MAX_SPAN_BYTES: usize = 512 << 10;
+/// The most that a span's batches take, unless it is a single record. Kafka's default limit is just above.
+const MAX_SPAN_BYTES: usize = 1_000_000;
 const MIN_SPAN_BYTES: usize = 8 << 10;
 
 /// What a leg is waiting for.
@@ -36,7 +42,8 @@ pub enum Need {
 /// What came of sending a batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
-    Stored,
+    /// At this upstream offset.
+    Stored(Offset),
     /// This copy was certainly not appended, for a reason that is not in the batch.
     NotStored,
     /// The leader answered with an error that can follow an append.
@@ -60,65 +67,19 @@ pub struct Span {
     pub marked: bool,
 }
 
-struct Leg {
-    intent: Intent,
-    /// Whether the intent's ticket is on disk.
-    saved: bool,
-    /// `None` as long as no copy with this ticket can have been stored.
-    inquiry: Option<Inquiry>,
-    /// The epoch of the leader that the inquiry is asking.
-    reign: Option<LeaderEpoch>,
-    paused_until: Option<Instant>,
-    backoff: Backoff,
-    /// The centre rejects the leg's first record.
-    held: bool,
-}
-
-impl Leg {
-    fn new(intent: Intent) -> Self {
-        Self {
-            intent,
-            saved: false,
-            inquiry: None,
-            reign: None,
-            paused_until: None,
-            backoff: Backoff::default(),
-            held: false,
-        }
-    }
-
-    fn need(&self, now: Instant) -> Need {
-        match (self.paused_until, &self.intent.ticket) {
-            (Some(until), _) if now < until => Need::Pause(until),
-            (_, None) => Need::Ticket,
-            _ if !self.saved => Need::Save,
-            (_, Some(ticket)) => self
-                .inquiry
-                .as_ref()
-                .and_then(|inquiry| inquiry.question(ticket, now))
-                .map_or(Need::Send, Need::Ask),
-        }
-    }
-
-    fn doubt(&mut self) -> &mut Inquiry {
-        let inquiry = self.inquiry.get_or_insert_with(Inquiry::new);
-        inquiry.restart();
-        inquiry
-    }
-
-    /// Gives up the ticket, under which nothing of `from..to` has been or will be stored.
-    fn recut(&mut self, from: i64, to: i64) {
-        (self.intent.from, self.intent.to, self.intent.ticket) = (from, to, None);
-        (self.saved, self.inquiry, self.held) = (false, None, false);
-    }
-}
-
 /// The mirroring of one source partition to one upstream topic.
 pub struct Stream {
     destination: Option<Destination>,
+    reigns: Rc<[LeaderEpoch]>,
     next: Offset,
     marked_below: Offset,
     legs: Vec<Leg>,
+    sender: Option<String>,
+    receipts: Receipts,
+    /// No audit is tried before this.
+    audit_pause: (Option<Instant>, Backoff),
+    kept: Option<Kept>,
+    marked_batches: u64,
     /// An id, and the epoch of the next tickets. It is not saved, so that copies of one disk never share it.
     producer: Option<(ProducerId, i16)>,
     span_bytes: usize,
@@ -136,9 +97,15 @@ impl Stream {
         }
         Self {
             destination: position.destination,
+            reigns: Rc::default(),
             next: Offset(position.next),
             marked_below: Offset(position.marked_below),
             legs,
+            sender: position.sender,
+            receipts: Receipts::restore(position.receipts),
+            audit_pause: Default::default(),
+            kept: position.kept,
+            marked_batches: position.marked_batches,
             producer: None,
             span_bytes: MAX_SPAN_BYTES,
             changed: false,
@@ -152,6 +119,10 @@ impl Stream {
             next: self.next.0,
             marked_below: self.marked_below.0,
             intents: self.legs.iter().map(|leg| leg.intent.clone()).collect(),
+            sender: self.sender().map(str::to_owned),
+            receipts: self.receipts.list.clone(),
+            kept: self.kept,
+            marked_batches: self.marked_batches,
         }
     }
 
@@ -183,19 +154,18 @@ impl Stream {
 
     /// Takes fresh metadata: the topic's identity, and its leaders' epochs. Returns whether it is another
     /// topic than before.
-    pub fn aim(&mut self, destination: &Destination, reigns: &[LeaderEpoch]) -> bool {
+    pub fn aim(&mut self, destination: &Destination, reigns: &Rc<[LeaderEpoch]>) -> bool {
         let reign = |leg: &Leg| reigns.get(leg.intent.partition as usize).copied();
         let replaced = self.destination.as_ref().is_some_and(|old| old != destination)
-            || self.legs.iter().any(|leg| reign(leg).is_none());
+            || self.legs.iter().any(|leg| reign(leg).is_none())
+            || self.receipts.list.iter().any(|receipt| receipt.partition as usize >= reigns.len());
         if replaced {
             // The evidence went with the old topic, and the new one may have other partitions.
-            self.marked_below = self.marked_below.max(self.next);
-            self.next = self.owed_from();
-            self.legs.clear();
-            self.producer = None;
-            self.changed = true;
+            self.restart_at(self.owed_from());
+            self.leave();
         }
-        self.destination = Some(destination.clone());
+        self.receipts.doubt_all_but(reigns);
+        (self.destination, self.reigns) = (Some(destination.clone()), reigns.clone());
         for leg in &mut self.legs {
             let current = reign(leg);
             if std::mem::replace(&mut leg.reign, current) != current {
@@ -209,7 +179,7 @@ impl Stream {
     pub fn span(&self, source_end: Offset) -> Option<Span> {
         let marked = self.next < self.marked_below;
         let end = if marked { source_end.min(self.marked_below) } else { source_end };
-        (self.is_between_spans() && self.next < end).then_some(Span {
+        (self.is_between_spans() && self.next < end && !self.is_in_audit()).then_some(Span {
             from: self.next,
             end,
             max_bytes: self.span_bytes,
@@ -218,21 +188,47 @@ impl Stream {
     }
 
     /// Starts on a span that was read up to `end` and divided into `intents`.
-    pub fn begin(&mut self, end: Offset, intents: impl IntoIterator<Item = Intent>) {
+    pub fn begin(&mut self, sender: String, end: Offset, intents: impl IntoIterator<Item = Intent>) {
+        self.sender = Some(sender);
         self.next = end;
-        self.legs.extend(intents.into_iter().map(Leg::new));
+        let reigns = &self.reigns;
+        self.legs.extend(intents.into_iter().map(|intent| Leg { reign: reigns.get(intent.partition as usize).copied(), ..Leg::new(intent) }));
         self.span_bytes = (self.span_bytes + self.span_bytes / 16).min(MAX_SPAN_BYTES);
         self.changed = true;
     }
 
     /// Each leg, and what it is waiting for.
     pub fn needs(&self, now: Instant) -> impl Iterator<Item = (&Intent, Need)> {
-        self.legs.iter().map(move |leg| (&leg.intent, leg.need(now)))
+        let legs = if self.is_in_audit() { &[] } else { &self.legs[..] };
+        legs.iter().map(move |leg| (&leg.intent, leg.need(now)))
     }
 
     /// The source offset of a record that the centre rejects, if there is one.
     pub fn held_at(&self) -> Option<Offset> {
         self.legs.iter().filter(|leg| leg.held).map(|leg| Offset(leg.intent.from)).min()
+    }
+
+    /// The source offset of the record that the centre has just rejected for `partition`.
+    pub fn rejected(&self, partition: i32) -> Option<Offset> {
+        let leg = self.legs.iter().find(|leg| leg.intent.partition == partition)?;
+        (leg.held && leg.intent.ticket.is_none()).then_some(Offset(leg.intent.from))
+    }
+
+    /// Moves on from the next batch for `partition`: it is stored, has no records, or is a dead letter.
+    pub fn pass_over(&mut self, partition: i32) {
+        self.legs.iter_mut().filter(|leg| leg.intent.partition == partition).for_each(Leg::advance);
+        self.legs.retain(|leg| leg.intent.from < leg.intent.end);
+        self.changed = true;
+    }
+
+    fn stored(&mut self, partition: i32, offset: Offset, is_exact: bool) {
+        let Some(leg) = self.legs.iter().find(|leg| leg.intent.partition == partition) else { return };
+        let producer_id = leg.intent.ticket.filter(|_| is_exact).map(|ticket| ticket.producer_id);
+        if let Some(LeaderEpoch(reign)) = leg.reign {
+            self.receipts.add(Receipt { partition, number: 0, reign, offset: offset.0, producer_id, to: leg.intent.to });
+        }
+        self.marked_batches += u64::from(leg.intent.marked);
+        self.pass_over(partition);
     }
 
     /// Whether tickets can be issued without a call of [`Stream::set_producer`].
@@ -277,23 +273,17 @@ impl Stream {
         leg.intent.marked |= inquiry.has_gap();
         match finding {
             Finding::Nothing => {}
-            Finding::Stored => self.sent(partition, Outcome::Stored, now),
+            Finding::Stored(end) => self.stored(partition, end + -1, false),
             Finding::Pause(until) => leg.paused_until = Some(until),
         }
     }
 
     /// Takes the outcome of sending the batch of the leg to `partition`.
     pub fn sent(&mut self, partition: i32, outcome: Outcome, now: Instant) {
-        let Some(at) = self.legs.iter().position(|leg| leg.intent.partition == partition) else { return };
-        let leg = &mut self.legs[at];
-        let Intent { from, to, end, .. } = leg.intent;
+        let Some(leg) = self.legs.iter_mut().find(|leg| leg.intent.partition == partition) else { return };
+        let Intent { from, to, .. } = leg.intent;
         match outcome {
-            Outcome::Stored => {
-                leg.recut(to, end);
-                leg.backoff = Backoff::default();
-                self.legs.retain(|leg| leg.intent.from < leg.intent.end);
-                self.changed = true;
-            }
+            Outcome::Stored(base) => self.stored(partition, base, true),
             Outcome::NotStored => self.failed(partition, now),
             Outcome::Unclear => {
                 leg.doubt();

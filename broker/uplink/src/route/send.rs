@@ -1,16 +1,30 @@
 //! Builds a round's batches, makes their intents durable, and sends them.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use dormouse_net::client::{Error, OffsetQuery, ResponseError};
-use log::warn;
+use dormouse_base::throttled;
+use dormouse_net::client::{Error, OffsetQuery, ResponseError, ip_bytes};
 
-use super::{DISK_PAUSE, LINGER, LegId, Route};
+use super::{DISK_PAUSE, LegId, Route};
+use crate::corrections::Corrections;
 use crate::lane::SourceError;
-use crate::position::Intent;
-use crate::rebatch::{ORIGIN_HEADER, Unstamped};
+use crate::pack::{Method, Unstamped};
+use crate::position::{Intent, Kept, Reason};
+use crate::rebatch::{MAX_PLAIN_BYTES, ORIGIN_HEADER, Recipe, Room};
 use crate::stream::{Need, Outcome};
 
+/// A round should take a few seconds, so that a priority topic never waits long behind a backlog. A link that
+/// cannot move the first window in that time counts as slow.
+pub(super) const FIRST_WINDOW_BYTES: usize = 256 << 10;
+const MIN_WINDOW_BYTES: usize = 16 << 10;
+const QUICK_ROUND: Duration = Duration::from_secs(2);
+const SLOW_ROUND: Duration = Duration::from_secs(6);
+/// So few records, in a round so empty, are always worth compressing thoroughly.
+const FEW_RECORDS: i64 = 128;
+const EMPTY_ROUND_BYTES: usize = 16 << 10;
+/// More than a request and its response take for each batch.
+const ENTRY_BYTES: usize = 256;
 /// Each batch counts for this much more in a round, for its intent and its place in the request.
 const BATCH_OVERHEAD_BYTES: usize = 2 << 10;
 
@@ -20,11 +34,14 @@ struct Cargo {
     legs: Vec<LegId>,
     batches: Vec<Unstamped>,
     size_bytes: usize,
+    /// What will go over the link.
+    wire_bytes: usize,
 }
 
 impl Cargo {
     fn add(&mut self, leg: LegId, batch: Unstamped) {
         self.size_bytes += batch.size_bytes() + BATCH_OVERHEAD_BYTES;
+        self.wire_bytes += batch.size_bytes() + ENTRY_BYTES;
         self.legs.push(leg);
         self.batches.push(batch);
     }
@@ -32,25 +49,38 @@ impl Cargo {
 
 impl Route {
     pub(super) async fn send(&mut self) {
-        let began = Instant::now();
+        let (began, allowance) = (Instant::now(), self.allowance());
+        let corrections = self.shared.timekeeper.corrections(&self.shared.table).await;
+        let link_bytes = self.window_bytes.min(clamp(allowance.bytes_in(QUICK_ROUND.as_secs())));
         let (mut cargo, mut visited, mut backlog) = (Cargo::default(), 0, false);
-        while visited < self.lanes.len() && cargo.size_bytes < self.round_bytes {
-            match self.load(visited, &mut cargo).await {
+        while visited < self.lanes.len() && cargo.size_bytes < self.round_bytes() && cargo.wire_bytes < link_bytes {
+            let left_bytes = clamp(allowance.left_bytes(self.lanes[visited].has_priority, began));
+            // Compression is not counted on to stay within the quota. The rate is kept by the pause that follows.
+            let plain_bytes = left_bytes.saturating_sub(cargo.wire_bytes + ENTRY_BYTES).min(clamp(allowance.bytes_in(20)));
+            let room = Room { plain_bytes: plain_bytes.min(MAX_PLAIN_BYTES), packed_bytes: link_bytes.min(self.round_bytes()) };
+            match self.load(visited, room, &corrections, &mut cargo).await {
                 Ok(more) => backlog |= more,
                 Err(error) => self.lanes[visited].report_unreadable(&error, Instant::now() + DISK_PAUSE),
             }
             visited += 1;
         }
         if self.next_span_at <= began && !cargo.legs.is_empty() && !backlog && visited == self.lanes.len() {
-            self.next_span_at = began + LINGER;
+            self.next_span_at = began + self.settings.delay;
         }
         self.issue_tickets(&cargo.legs).await;
-        let must_save = cargo.legs.iter().any(|leg| matches!(self.leg(*leg), Some((_, Need::Save))));
-        if !must_save || self.save().await {
+        // Bytes are paid for before they are sent, so that a power cut cannot give them back.
+        let must_save = allowance.is_limited() && !cargo.legs.is_empty()
+            || cargo.legs.iter().any(|leg| matches!(self.leg(*leg), Some((_, Need::Save))));
+        if !must_save || self.save(ip_bytes(cargo.wire_bytes)).await {
             self.deliver(cargo).await;
         }
-        // The lanes that did not fit go first next time.
-        self.lanes.rotate_left(visited);
+        // The lanes that did not fit go first next time, among those of their rank.
+        let (urgent, others) = {
+            let urgent = self.lanes.partition_point(|lane| lane.has_priority);
+            self.lanes.split_at_mut(urgent)
+        };
+        others.rotate_left(visited.saturating_sub(urgent.len()));
+        urgent.rotate_left(visited.min(urgent.len()));
     }
 
     fn leg(&self, leg: LegId) -> Option<(&Intent, Need)> {
@@ -61,25 +91,41 @@ impl Route {
     }
 
     /// Adds what the lane at `at` has to send. Returns whether it had to leave records behind.
-    async fn load(&mut self, at: usize, cargo: &mut Cargo) -> Result<bool, SourceError> {
-        let (lane, now) = (&mut self.lanes[at], Instant::now());
-        let Some(upstream) = self.centre.upstream(lane.topic.name()) else { return Ok(false) };
-        if lane.due(now, self.next_span_at).is_none_or(|due| now < due) {
+    async fn load(&mut self, at: usize, room: Room, corrections: &Arc<Corrections>, cargo: &mut Cargo) -> Result<bool, SourceError> {
+        let (lane, now) = (&self.lanes[at], Instant::now());
+        if !self.is_open(lane, now) || room.plain_bytes == 0 || lane.due(now, self.next_span_at).is_none_or(|due| now < due) {
             return Ok(false);
         }
-        if let Some(span) = lane.span() {
-            let available = span.end;
-            for (partition, batch) in lane.begin(&self.node, span, upstream.reigns.len()).await? {
-                cargo.add(LegId { lane: at, partition }, batch);
+        let is_small = lane.partition.high_watermark() - lane.stream.owed_from() <= FEW_RECORDS && cargo.size_bytes < EMPTY_ROUND_BYTES;
+        let is_thorough = is_small || self.allowance().is_limited() || self.window_bytes < FIRST_WINDOW_BYTES;
+        let node = &self.shared.node;
+        let recipe = Recipe {
+            source_partition: lane.partition.index(),
+            origin: lane.origin(node),
+            marks_all: self.settings.origin_header,
+            method: Method { codec: self.settings.codec, is_thorough },
+            corrections: corrections.clone(),
+            buffer_bytes: (self.round_bytes() / 2).min(512 << 10),
+        };
+        let lane = &mut self.lanes[at];
+        if let Some((span, upstream)) = lane.span().zip(self.centre.upstream(&lane.remote)) {
+            let (available, partitions) = (span.end, upstream.reigns.len() as i32);
+            let kept_since_ms = self.centre.kept_since_ms(&lane.remote, node.clock().now().unix_ms);
+            for (intent, batch) in lane.begin(node, span, room, partitions, recipe).await? {
+                // Kafka ages a record with no timestamp from its arrival.
+                if (0..kept_since_ms).contains(&intent.oldest_timestamp_ms) {
+                    lane.keep(Kept { from: intent.from, to: intent.end, reason: Reason::TooOld });
+                }
+                cargo.add(LegId { lane: at, partition: intent.partition }, batch);
             }
             return Ok(lane.stream.next() < available);
         }
         let ready =
             lane.stream.needs(now).filter(|(_, need)| matches!(need, Need::Ticket | Need::Save | Need::Send));
         for intent in ready.map(|(intent, _)| intent.clone()).collect::<Vec<_>>() {
-            match lane.rebuild(&self.node, &intent).await? {
+            match lane.rebuild(node, &intent, recipe.clone()).await? {
                 Some(batch) => cargo.add(LegId { lane: at, partition: intent.partition }, batch),
-                None => lane.stream.sent(intent.partition, Outcome::Stored, now),
+                None => lane.stream.pass_over(intent.partition),
             }
         }
         Ok(false)
@@ -88,34 +134,30 @@ impl Route {
     async fn issue_tickets(&mut self, legs: &[LegId]) {
         let needs_ticket = |route: &Self, leg: &LegId| matches!(route.leg(*leg), Some((_, Need::Ticket)));
         let lacks_floor =
-            |leg: &LegId| self.centre.floor(self.lanes[leg.lane].topic.name(), leg.partition).is_none();
+            |leg: &LegId| self.centre.floor(&self.lanes[leg.lane].remote, leg.partition).is_none();
         let floorless: Vec<_> =
             legs.iter().copied().filter(|leg| needs_ticket(self, leg) && lacks_floor(leg)).collect();
         let floors = self.centre.client.offsets(&self.targets(&floorless), OffsetQuery::HighWatermark).await;
         for (leg, floor) in floorless.into_iter().zip(floors) {
             match floor {
-                Ok(floor) => self.centre.set_floor(self.lanes[leg.lane].topic.name(), leg.partition, floor),
+                Ok(floor) => self.centre.set_floor(&self.lanes[leg.lane].remote, leg.partition, floor),
                 Err(error) => self.fail(leg, &error),
             }
         }
 
-        let mut failure = None;
+        let lacks_producer = |leg: &&LegId| needs_ticket(self, leg) && !self.lanes[leg.lane].stream.has_producer();
+        let mut lanes: Vec<_> = legs.iter().filter(lacks_producer).map(|leg| leg.lane).collect();
+        lanes.dedup();
+        let (ids, failure) = self.centre.client.new_producer_ids(lanes.len()).await;
+        lanes.into_iter().zip(ids).for_each(|(lane, id)| self.lanes[lane].stream.set_producer(id));
         for leg in legs {
             if !needs_ticket(self, leg) {
                 continue;
             }
             let lane = &mut self.lanes[leg.lane];
-            if !lane.stream.has_producer() && failure.is_none() {
-                match self.centre.client.new_producer_id().await {
-                    Ok(id) => lane.stream.set_producer(id),
-                    Err(error) => failure = Some(error),
-                }
-            }
             match &failure {
                 Some(error) if !lane.stream.has_producer() => self.fail(*leg, error),
-                _ => lane.stream.issue_tickets(Instant::now(), |partition| {
-                    self.centre.floor(lane.topic.name(), partition)
-                }),
+                _ => lane.stream.issue_tickets(Instant::now(), |partition| self.centre.floor(&lane.remote, partition)),
             }
         }
     }
@@ -127,7 +169,8 @@ impl Route {
                 continue;
             };
             if intent.marked {
-                warn!(
+                throttled!(
+ Warn,
                     "{}: the centre may already hold offsets {} to {}; sending them with the header {ORIGIN_HEADER}",
                     self.lanes[leg.lane],
                     intent.from,
@@ -140,27 +183,43 @@ impl Route {
         }
         let began = Instant::now();
         let results = self.centre.client.produce(&batches).await;
-        if !results.is_empty() && results.iter().all(Result::is_ok) {
-            self.centre.answered_in(began.elapsed());
+        drop(batches);
+        let (time, is_answered) = (began.elapsed(), !results.is_empty() && results.iter().all(Result::is_ok));
+        if is_answered {
+            self.centre.answered_in(time);
+        }
+        if time > SLOW_ROUND && cargo.wire_bytes > MIN_WINDOW_BYTES {
+            self.window_bytes = (self.window_bytes.min(cargo.wire_bytes) / 2).max(MIN_WINDOW_BYTES);
+        } else if is_answered && time < QUICK_ROUND {
+            self.window_bytes = self.window_bytes.max(3 * cargo.wire_bytes);
         }
         for ((leg, record_count), result) in legs.into_iter().zip(results) {
             let lane = &mut self.lanes[leg.lane];
             lane.stream.sent(
                 leg.partition,
-                result.as_ref().map_or_else(outcome, |_| Outcome::Stored),
+                result.as_ref().map_or_else(outcome, |base| Outcome::Stored(*base)),
                 Instant::now(),
             );
             match result {
                 Ok(base) => {
-                    self.centre.set_floor(lane.topic.name(), leg.partition, base + record_count.into())
+                    self.centre.set_floor(&lane.remote, leg.partition, base + record_count.into())
                 }
                 Err(error) => {
-                    self.centre.suspect(&error);
+                    if !matches!(outcome(&error), Outcome::TooLarge | Outcome::Invalid) {
+                        self.centre.suspect(&error);
+                    }
+                    if let Err(failure) = lane.bury(&self.shared.node, leg.partition, &error.to_string()).await {
+                        throttled!(Warn, "{lane}: cannot write a dead letter: {failure}");
+                    }
                     lane.report_failure(&error);
                 }
             }
         }
     }
+}
+
+fn clamp(bytes: u64) -> usize {
+    bytes.try_into().unwrap_or(usize::MAX)
 }
 
 /// What an error says about the batch. Any that is not known to precede the append leaves it in doubt.

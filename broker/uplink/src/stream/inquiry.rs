@@ -68,7 +68,8 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum Finding {
     Nothing,
-    Stored,
+    /// The batch is in the log, which ends here.
+    Stored(Offset),
     /// Ask the next question no sooner than this.
     Pause(Instant),
 }
@@ -187,7 +188,7 @@ impl Inquiry {
             (Stage::Replication { end, .. }, Answer::Offset(high_watermark)) if high_watermark < end => {
                 return Finding::Pause(now + REPLICATION_PAUSE);
             }
-            (Stage::Replication { listed: true, .. }, Answer::Offset(_)) => return Finding::Stored,
+            (Stage::Replication { listed: true, end }, Answer::Offset(_)) => return Finding::Stored(end),
             (Stage::Replication { end, .. }, Answer::Offset(_)) if end.0 < ticket.floor => {
                 // The centre has lost records that it had acknowledged, and the floor with them.
                 return self.skip_to(end, end, ticket);
@@ -196,7 +197,7 @@ impl Inquiry {
             (Stage::Scan { end }, Answer::Batches(headers)) => {
                 for header in headers {
                     if (header.producer_id, header.epoch) == (ticket.producer_id, ticket.epoch) {
-                        return Finding::Stored;
+                        return Finding::Stored(header.end);
                     } else if header.base.0 > ticket.floor {
                         // Compaction has removed whole batches.
                         return self.skip_to(header.base, end, ticket);

@@ -1,0 +1,33 @@
+//! Ties a gateway's identity to its board, so that copies of one card become different gateways.
+//!
+//! The last six bytes of the cluster's id are a hash of the board's serial number, or zero if it had none.
+
+use dormouse_cluster::Metadata;
+use uuid::Uuid;
+
+const BOARD_BITS: u128 = (1 << 48) - 1;
+
+/// Gives `metadata` a new id and name if it has none, or if they are another board's. Returns whether it did.
+pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>) -> bool {
+    let (owner, board) = (metadata.cluster_id.as_u128() & BOARD_BITS, board.map_or(0, hash));
+    let has_moved = owner != 0 && board != 0 && owner != board;
+    if !has_moved && !metadata.cluster_id.is_nil() {
+        return false;
+    }
+    let id = Uuid::new_v4().as_u128() & !BOARD_BITS | board;
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    metadata.cluster_id = Uuid::from_u128(id);
+    let old_name = std::mem::replace(&mut metadata.gateway_name, format!("{host}-{:08x}", id >> 96));
+    if has_moved {
+        log::warn!(
+            "the data folder comes from another board, so the gateway that was {old_name:?} takes a new identity"
+        );
+    }
+    true
+}
+
+/// FNV-1a. It is part of the stored format.
+fn hash(board: &str) -> u128 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    (u128::from(board.bytes().fold(0xcbf2_9ce4_8422_2325, step)) & BOARD_BITS).max(1)
+}

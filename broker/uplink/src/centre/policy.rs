@@ -1,0 +1,88 @@
+//! What the centre would do with records: send them back here, or delete them for their age.
+
+use std::time::{Duration, Instant};
+
+use dormouse_net::client::{Error, Reply, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Centre;
+
+/// The subject of a [`LoopQuestion`]. The answer is a JSON list of the topics that would come back.
+pub const LOOP_SUBJECT: &str = "uplink-loop";
+
+const MAX_SETTINGS_AGE: Duration = Duration::from_secs(3600);
+const SETTINGS: [&str; 3] = ["retention.ms", "cleanup.policy", "message.timestamp.type"];
+/// A record must have this long left at the centre, or a tenth of the retention, to count as delivered.
+const MARGIN_MS: i64 = 3_600_000;
+
+/// What a gateway asks a Dormouse before it mirrors to it, as JSON.
+#[derive(Serialize, Deserialize)]
+pub struct LoopQuestion {
+    /// The asker's.
+    pub cluster_id: String,
+    /// Under their names at the one that is asked.
+    pub topics: Vec<String>,
+}
+
+impl Centre {
+    /// Those of `topics` that the centre mirrors to this gateway.
+    pub(super) async fn topics_sent_back(&self, topics: &[&str]) -> Result<Vec<String>> {
+        let topics = topics.iter().map(|topic| topic.to_string()).collect();
+        let question = LoopQuestion { cluster_id: self.own_cluster_id.clone(), topics };
+        match self.client.ask(LOOP_SUBJECT, &serde_json::to_vec(&question).expect("it is plain data")).await {
+            Ok(Reply::Answer(answer)) => serde_json::from_slice(&answer).map_err(|_| Error::Unanswered),
+            Ok(Reply::Refusal(_)) => Err(Error::Unanswered),
+            Ok(Reply::NobodyThere) | Err(Error::Unsupported { .. }) => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Records dated before this may be deleted as they arrive in `topic`.
+    pub fn kept_since_ms(&self, topic: &str, now_ms: i64) -> i64 {
+        let retention_ms = self.topics.get(topic).and_then(|wanted| wanted.retention_ms);
+        retention_ms.map_or(0, |ms| now_ms.saturating_sub(ms - (ms / 10).min(MARGIN_MS)))
+    }
+
+    /// Has the topics' settings read again before anything is sent.
+    pub fn forget_settings(&mut self) {
+        self.topics.values_mut().for_each(|wanted| wanted.retention_asked = None);
+        self.expire();
+    }
+
+    pub(super) async fn read_retention(&mut self) -> Result<()> {
+        let mut unknown = Vec::new();
+        for (name, wanted) in &mut self.topics {
+            let Some(id) = wanted.upstream.as_ref().map(|upstream| upstream.destination.topic_id) else { continue };
+            if wanted.retention_asked.is_none_or(|(at, of)| of != id || at.elapsed() > MAX_SETTINGS_AGE) {
+                unknown.push((&**name, wanted, id));
+            }
+        }
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        let names: Vec<_> = unknown.iter().map(|(name, ..)| *name).collect();
+        let answers = match self.client.topic_settings(&names, &SETTINGS).await {
+            // A Dormouse, which ages records from their arrival.
+            Err(Error::Unsupported { .. }) => names.iter().map(|_| Ok(Default::default())).collect(),
+            answers => answers?,
+        };
+        for ((name, wanted, id), answer) in unknown.into_iter().zip(answers) {
+            match answer {
+                Ok(settings) => {
+                    let [retention, policy, timestamps] = SETTINGS.map(|name| settings.get(name).map_or("", |it| it));
+                    let ages_by_timestamp = policy.contains("delete") && timestamps != "LogAppendTime";
+                    wanted.retention_ms = retention.parse().ok().filter(|ms| *ms >= 0 && ages_by_timestamp);
+                }
+                // A topic that has only just been made is asked about again.
+                Err(error) if error.is_transient() => continue,
+                Err(error) if wanted.retention_asked.is_none() => log::warn!(
+                    "route {:?}: cannot tell whether topic {name:?} at the centre keeps late records: {error}",
+                    self.route
+                ),
+                Err(_) => {}
+            }
+            wanted.retention_asked = Some((Instant::now(), id));
+        }
+        Ok(())
+    }
+}
