@@ -1,24 +1,25 @@
 //! Runs storage: one thread for the journal, one for the archive, and a task that feeds both from the store.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use dormouse_base::throttled;
 use dormouse_storage::{
-    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Written,
+    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Room, Written,
 };
 use event_listener::Event;
 use smol::Timer;
 use smol::channel::{self, Receiver, Sender};
 use smol::future::FutureExt;
 
+use crate::gather::Gather;
 use crate::{Error, Node, Partition};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// While the disk is full, each refused producer would otherwise cause a sweep.
-const EARLY_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+const VAIN_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// After this long without a commit, the last one is sealed.
 const QUIET: Duration = Duration::from_secs(10);
 /// A commit of this size wastes little of its last page, so waiting for more would save nothing.
@@ -40,8 +41,10 @@ pub(crate) struct Driver {
     started: Instant,
     last_commit: Cell<Instant>,
     last_sweep: Cell<Instant>,
+    last_vain_sweep: Cell<Option<Instant>>,
     /// When the changes that are waiting must go to the journal.
     deadline: Cell<Option<Instant>>,
+    gather: RefCell<Gather>,
 }
 
 impl Driver {
@@ -73,7 +76,9 @@ impl Driver {
                 started: now,
                 last_commit,
                 last_sweep,
+                last_vain_sweep: Cell::new(None),
                 deadline: Cell::new(None),
+                gather: RefCell::default(),
             },
             outcomes,
         ))
@@ -94,6 +99,9 @@ impl Node {
     /// Has what is waiting flushed no later than `deadline`, or as soon after as the journal is free.
     pub fn commit_by(&self, deadline: Instant) {
         let driver = &self.0.driver;
+        if self.has_waiting_appends() {
+            driver.wake.notify(1);
+        }
         if driver.deadline.get().is_none_or(|earlier| deadline < earlier) {
             driver.deadline.set(Some(deadline));
             // The driver runs after the tasks that are ready now, so their records share this flush.
@@ -101,14 +109,13 @@ impl Node {
         }
     }
 
-    /// Has what is waiting flushed within the commit interval of the last flush.
+    /// Has an append flushed within the commit interval of the last flush.
     pub(crate) fn commit_in_time(&self) {
-        let interval = if self.store().unsent_bytes() < AMPLE_BYTES {
-            self.0.config.commit_interval
-        } else {
-            Duration::ZERO
-        };
-        self.commit_by(self.0.driver.last_commit.get() + interval);
+        let driver = &self.0.driver;
+        if driver.gather.borrow_mut().appended() || self.store().unsent_bytes() >= AMPLE_BYTES {
+            driver.wake.notify(1);
+        }
+        self.commit_by(driver.last_commit.get() + self.0.config.commit_interval);
     }
 
     pub(crate) async fn read_cold(&self, read: ColdRead) -> Result<Found, Error> {
@@ -138,15 +145,17 @@ impl Node {
         Ok(answer.recv().await.map_err(|_| Error::Stopped)??)
     }
 
-    /// Sweeps now, unless that has just been done, and says whether it did.
-    pub(crate) fn sweep_early(&self) -> bool {
-        let now = Instant::now();
-        let is_allowed = now >= self.0.driver.last_sweep.get() + EARLY_SWEEP_INTERVAL;
-        if is_allowed {
-            self.sweep(now);
-            self.commit_by(now);
+    /// Sweeps now, and says whether that will make room.
+    pub(crate) fn sweep_for_room(&self, bytes: usize, is_internal: bool) -> bool {
+        let (now, last_failure) = (Instant::now(), &self.0.driver.last_vain_sweep);
+        if last_failure.get().is_some_and(|last| now < last + VAIN_SWEEP_INTERVAL) {
+            return false;
         }
-        is_allowed
+        self.sweep(now);
+        self.commit_by(now);
+        let has_helped = self.store().room(bytes, is_internal) != Room::Full;
+        last_failure.set((!has_helped).then_some(now));
+        has_helped
     }
 
     pub(crate) fn log_damage(&self) {
@@ -175,7 +184,12 @@ impl Node {
             }
             let woken = driver.wake.listen();
             let idle = woken.or(async { _ = (&mut timer).await });
-            let outcome = async { outcomes.recv().await.ok() }.or(async { Some(idle.await).and(None) }).await;
+            let outcome = async { outcomes.recv().await.ok() }
+                .or(async {
+                    idle.await;
+                    None
+                })
+                .await;
             outcome.into_iter().for_each(|outcome| self.take(outcome));
         }
     }
@@ -191,11 +205,19 @@ impl Node {
         if now >= driver.last_commit.get() + QUIET {
             store.seal();
         }
-        let later = driver.deadline.get().filter(|&deadline| deadline > now && store.unsent_bytes() > 0);
+        let due = driver
+            .deadline
+            .get()
+            .map(|deadline| driver.gather.borrow().held_until().map_or(deadline, |held| held.max(deadline)));
+        // When there is no room, waiting for more appends would be in vain.
+        let is_worth_waiting =
+            (1..AMPLE_BYTES).contains(&store.unsent_bytes()) && !self.has_waiting_appends();
+        let later = due.filter(|&due| due > now && is_worth_waiting);
         if later.is_none() {
             if let Some(commit) = store.take_commit() {
                 driver.commits.try_send(commit).ok();
                 driver.last_commit.set(now);
+                driver.gather.borrow_mut().commit_started();
             }
             driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
         }
@@ -213,6 +235,8 @@ impl Node {
         let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
         match outcome {
             Outcome::Commit(written) => {
+                let (driver, now) = (&self.0.driver, Instant::now());
+                driver.gather.borrow_mut().commit_ended(now, now - driver.last_commit.get());
                 for log in store.commit_done(written) {
                     partitions.get(&log).inspect(|partition| partition.advance(store.span(log)));
                 }

@@ -24,10 +24,12 @@
 //! ```
 
 mod append;
+mod check;
 mod controller;
 mod dead_letters;
 mod driver;
 mod error;
+mod gather;
 mod node;
 mod pace;
 mod partition;
@@ -40,6 +42,7 @@ mod tests;
 
 pub use append::Pending;
 pub use dead_letters::{DEAD_LETTERS, DeadLetters};
+pub use check::{Report, check};
 pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, Refusal, TopicSettings};
 pub use dormouse_storage::ProducerState;
 pub use error::Error;

@@ -72,6 +72,8 @@ pub(crate) struct Shared {
     pub(crate) failed: Event,
     /// Held by the first append that waits for room, so that small ones cannot starve a large one.
     pub(crate) append_turn: Mutex<()>,
+    /// Each append that waits holds a clone.
+    pub(crate) waiting_appends: Rc<()>,
     pub(crate) refused_firsts: RefCell<RefusedFirsts>,
 
     pub(crate) metadata: RefCell<Metadata>,
@@ -115,6 +117,7 @@ impl Node {
             storage_progress: Event::new(),
             failed: Event::new(),
             append_turn: Mutex::new(()),
+            waiting_appends: Rc::new(()),
             refused_firsts: RefCell::default(),
             metadata: RefCell::default(),
             partitions: RefCell::new([(METADATA_LOG, commands.clone())].into()),
@@ -252,7 +255,7 @@ impl Node {
         self.store().failure().map_or(Ok(()), |error| Err(Error::Storage(error.clone())))
     }
 
-    fn close(&self) {
+    pub(crate) fn close(&self) {
         self.0.changes.close();
         self.0.driver.close();
         self.0.partitions.borrow().values().for_each(Partition::notify);
