@@ -4,9 +4,12 @@ mod check;
 mod consume;
 mod produce;
 mod remote;
+mod reset;
 mod serve;
 mod simulate;
+mod status;
 mod topics;
+mod uplink;
 
 use std::process::ExitCode;
 
@@ -24,6 +27,12 @@ enum Command {
     Consume(consume::Args),
     /// List, create, describe and delete topics
     Topics(topics::Args),
+    /// Show whether a gateway's records are getting through
+    Status(status::Args),
+    /// Send records to the centre again, or stop keeping them
+    Uplink(uplink::Args),
+    /// Erase a stopped gateway's data and identity, to make an image of its card
+    Reset(reset::Args),
     /// Send readings from simulated devices
     Simulate(simulate::Args),
     /// Verify the data folder of a stopped gateway
@@ -41,6 +50,9 @@ pub fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Uplink(args) => uplink::run(args),
+        Command::Reset(args) => reset::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Check(args) => check::run(args),
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use dormouse_node::{Config, Node};
-use dormouse_storage::{Disk, Folder, is_ours};
+use dormouse_storage::{Disk, Folder};
 use smol::LocalExecutor;
 
 /// The arguments of `dormouse reset`.
@@ -23,14 +23,32 @@ pub struct Args {
 pub fn run(Args { data_dir, force }: Args) -> Result<()> {
     let in_folder = || format!("cannot reset the data folder {data_dir:?}");
     let folder = Arc::new(Folder::open(&data_dir).with_context(in_folder)?);
-    let files = || Ok::<Vec<_>, std::io::Error>(folder.list()?.into_iter().map(|(name, _)| name).filter(|name| is_ours(name)).collect());
+    let files = || {
+        Ok::<Vec<_>, std::io::Error>(
+            folder.list()?.into_iter().map(|(name, _)| name).filter(|name| is_ours(name)).collect(),
+        )
+    };
     if !force && !files().with_context(in_folder)?.is_empty() {
-        let records = undelivered_records(folder.clone()).with_context(|| format!("{}; --force erases it unread", in_folder()))?;
-        ensure!(records == 0, "{data_dir:?} holds {records} records that no centre has; --force erases them too");
+        let records = undelivered_records(folder.clone())
+            .with_context(|| format!("{}; --force erases it unread", in_folder()))?;
+        ensure!(
+            records == 0,
+            "{data_dir:?} holds {records} records that no centre has; --force erases them too"
+        );
     }
-    files().and_then(|files| files.iter().try_for_each(|name| folder.remove(name))).and_then(|()| folder.flush()).with_context(in_folder)?;
+    files()
+        .and_then(|files| files.iter().try_for_each(|name| folder.remove(name)))
+        .and_then(|()| folder.flush())
+        .with_context(in_folder)?;
     println!("Erased the records, topics and identity in {data_dir:?}. The next start makes a new gateway.");
     Ok(())
+}
+
+/// Whether storage made a file. The folder may hold others, such as the configuration.
+fn is_ours(name: &str) -> bool {
+    let is_numbered = |stem: &str| stem.chars().all(|c| c.is_ascii_digit() || c == '-');
+    let stem = name.strip_suffix(".segment").or_else(|| name.strip_suffix(".producers"));
+    stem.is_some_and(is_numbered) || ["creating", "journal", "checkpoint-a", "checkpoint-b"].contains(&name)
 }
 
 fn undelivered_records(folder: Arc<Folder>) -> Result<i64> {

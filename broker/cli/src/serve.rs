@@ -4,6 +4,7 @@ mod parts;
 mod resident;
 mod settings;
 mod tables;
+mod uplink;
 mod volatile;
 
 use std::net::SocketAddr;
@@ -41,6 +42,7 @@ pub fn run(args: Args) -> Result<()> {
         "the data folder {data_dir:?} is in RAM, so a power cut would lose acknowledged records; \
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
+    dormouse_uplink::check(&args.routes(), &Memory::new(args.memory))?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
@@ -64,13 +66,15 @@ async fn serve(
     let mut signals = Signals::new([Signal::Term, Signal::Int])?;
     let kafka = bind(args.listen, "--listen")?;
     let devices = args.device_listen.0.map(|address| bind(address, "--device-listen")).transpose()?;
+    let routes = args.routes();
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
         commit_interval: args.commit_interval,
         default_partitions: args.default_partitions.into(),
         gateway_name: args.gateway_name,
-        mirrored: args.upstream.is_some(),
+        mirrored: !routes.is_empty(),
+        board: args.board_id.or_else(uplink::board_serial),
         clock: Clock::default(),
     };
     let node = Node::open(Arc::new(folder), config, executor)
@@ -89,9 +93,7 @@ async fn serve(
             Err(dormouse_bridge::serve(node, listener, &executor).await)
         });
     }
-    if let Some(upstream) = args.upstream {
-        parts.start("the uplink cannot go on", dormouse_uplink::run(node.clone(), upstream));
-    }
+    let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
     log::info!("listening for Kafka clients on {}", kafka.local_addr());
     let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
     parts.start("the Kafka listener failed", async move {

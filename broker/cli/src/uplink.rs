@@ -54,14 +54,23 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let (scope, action, outcome) = match args.command {
         Command::Rewind { scope, offset, time } => {
             let to_time = time.map(|time| Action::RewindToTime(time.as_millisecond()));
-            (scope, to_time.or(offset.map(Action::RewindToOffset)).expect("one is required"), "will be sent again")
+            (
+                scope,
+                to_time.or(offset.map(Action::RewindToOffset)).expect("one is required"),
+                "will be sent again",
+            )
         }
         Command::Release(scope) => (scope, Action::Release, "are no longer kept"),
     };
     let order = Order { route: args.route, topic: scope.topic, partition: scope.partition, action };
     let client = args.broker.client();
     client.set_patience(PATIENCE);
-    let answer = smol::block_on(ask(&client, ORDER_SUBJECT, &serde_json::to_vec(&order)?, "the gateway has no uplink"))?;
+    let answer = smol::block_on(ask(
+        &client,
+        ORDER_SUBJECT,
+        &serde_json::to_vec(&order)?,
+        "the gateway has no uplink",
+    ))?;
     let Done { records } = serde_json::from_slice(&answer).context("cannot read the gateway's answer")?;
     println!("{records} records {outcome}.");
     Ok(())

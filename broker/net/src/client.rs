@@ -11,9 +11,11 @@ mod metadata;
 mod partitions;
 mod question;
 mod routing;
+mod traffic;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 pub use address::{Address, InvalidAddress};
@@ -24,6 +26,7 @@ pub use metadata::{Metadata, NewTopic, PartitionInfo, TopicInfo};
 pub use partitions::{KnownProducer, OffsetQuery};
 pub use question::Reply;
 pub use routing::Target;
+pub use traffic::ip_bytes;
 
 /// Connections to the brokers of one cluster, each opened on first use.
 pub struct Client {
@@ -35,6 +38,7 @@ pub struct Client {
     idle: RefCell<HashMap<Address, Connection>>,
     /// The brokers that the cluster last named, which stand in when the bootstrap broker is down.
     brokers: RefCell<Vec<Address>>,
+    traffic_bytes: Rc<Cell<u64>>,
 }
 
 impl Client {
@@ -47,6 +51,7 @@ impl Client {
             patience: Cell::new(patience),
             idle: RefCell::default(),
             brokers: RefCell::default(),
+            traffic_bytes: Rc::default(),
         }
     }
 
@@ -65,6 +70,28 @@ impl Client {
         self.idle.borrow_mut().clear();
     }
 
+    /// Closes the connections that brokers have left or that have idled too long. Returns whether there were any.
+    pub async fn drop_dead_connections(&self) -> bool {
+        let idle = self.idle.take();
+        let count = idle.len();
+        for mut connection in idle.into_values() {
+            if connection.is_usable().await {
+                self.keep(connection);
+            }
+        }
+        self.idle.borrow().len() < count
+    }
+
+    /// About what has been sent and received at the IP layer.
+    pub fn traffic_bytes(&self) -> u64 {
+        self.traffic_bytes.get()
+    }
+
+    /// The same, and counts from zero again.
+    pub fn take_traffic_bytes(&self) -> u64 {
+        self.traffic_bytes.take()
+    }
+
     /// How long a broker may work on a request: short enough for its own verdict to beat our deadline.
     fn broker_timeout_ms(&self) -> i32 {
         i32::try_from(self.patience.get().as_millis() * 3 / 4).unwrap_or(i32::MAX)
@@ -77,7 +104,8 @@ impl Client {
         {
             return Ok(connection);
         }
-        Connection::open(broker, self.patience.get(), self.max_response_bytes).await
+        Connection::open(broker, self.patience.get(), self.max_response_bytes, self.traffic_bytes.clone())
+            .await
     }
 
     /// Connects to whichever broker is cheapest to reach.

@@ -8,7 +8,7 @@ use dormouse_records::{BatchBuilder, Codec};
 use uuid::Uuid;
 
 use crate::partition::TopicState;
-use crate::{Error, Node, Partition, Topic};
+use crate::{Error, Node, Partition, Topic, identity};
 
 pub(crate) const METADATA_LOG: LogId = LogId(0);
 /// After this many commands, a snapshot replaces them.
@@ -113,14 +113,9 @@ impl Node {
             self.store_mut().skip_to(log, Offset(lost_offsets));
             partition.advance(self.store().span(log));
         }
-        if self.cluster_id().is_nil() || lost_commands > 0 {
-            let mut metadata = self.0.metadata.borrow().clone();
+        let mut metadata = self.0.metadata.borrow().clone();
+        if identity::claim(&mut metadata, self.0.config.board.as_deref()) || lost_commands > 0 {
             metadata.next_producer_id.0 += lost_commands * PRODUCER_ID_BLOCK;
-            if metadata.cluster_id.is_nil() {
-                metadata.cluster_id = Uuid::new_v4();
-                let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-                metadata.gateway_name = format!("{host}-{:06x}", metadata.cluster_id.as_u128() & 0xff_ffff);
-            }
             self.restore(metadata).await?;
         }
         self.propose(Command::NodeStarted(self.id())).await

@@ -39,6 +39,8 @@ pub struct Config {
     pub default_partitions: usize,
     /// Replaces the name that the gateway took when it first started.
     pub gateway_name: Option<String>,
+    /// The serial number of the board. On another board, the same data folder takes a new identity.
+    pub board: Option<String>,
     /// Whether there is an uplink. If so, records are kept until [`Partition::set_mirrored`] lets them go.
     pub mirrored: bool,
     /// The clock that stamps readings.
@@ -53,6 +55,7 @@ impl Default for Config {
             commit_interval: Duration::from_millis(250),
             default_partitions: 1,
             gateway_name: None,
+            board: None,
             mirrored: false,
             clock: Clock::default(),
         }

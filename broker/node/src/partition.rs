@@ -144,6 +144,11 @@ impl Partition {
         self.0.mirrored.set(Some(offset));
     }
 
+    /// Says that no route carries the partition, so that only its own settings decide what is deleted.
+    pub fn set_unmirrored(&self) {
+        self.0.mirrored.set(None);
+    }
+
     /// How many of the records before `end` have yet to reach the centre.
     pub fn owed_before(&self, end: Offset) -> i64 {
         self.0.mirrored.get().map_or(0, |mirrored| (end - mirrored.max(self.start())).max(0))

@@ -60,6 +60,11 @@ impl StateTable {
         self.entries.borrow().clone().into_iter().collect()
     }
 
+    /// A copy of the keys that are `wanted`.
+    pub fn keys(&self, wanted: impl Fn(&[u8]) -> bool) -> Vec<Vec<u8>> {
+        self.entries.borrow().keys().filter(|key| wanted(key)).cloned().collect()
+    }
+
     /// Sets each key to its value, or deletes it, and waits for the flush. All of the changes last, or none does.
     pub async fn write(
         &self,

@@ -47,18 +47,8 @@ impl BatchBuilder {
 
     /// Adds a copy of a record from another batch, with `extra` headers after its own.
     pub fn push_record(&mut self, record: &Record<'_>, extra: &[(&str, Option<&[u8]>)]) {
-        let header = &mut self.header;
-        if header.record_count == 0 {
-            header.first_timestamp_ms = record.timestamp_ms;
-        }
-        header.max_timestamp_ms = header.max_timestamp_ms.max(record.timestamp_ms);
-        header.last_offset_delta = header.record_count;
-        header.record_count += 1;
-        Record { offset: Offset(header.last_offset_delta.into()), ..*record }.write(
-            &mut self.bytes,
-            header,
-            extra,
-        );
+        let offset = Offset(self.header.count_record(record.timestamp_ms).into());
+        Record { offset, ..*record }.write(&mut self.bytes, &self.header, extra);
     }
 
     /// How many records it holds.

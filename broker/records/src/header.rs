@@ -127,6 +127,17 @@ impl Header {
         batch[CHECKSUM_AT..ATTRIBUTES_AT].copy_from_slice(&checksum.to_be_bytes());
     }
 
+    /// Takes in one more record of a batch that is being built, and returns its offset within the batch.
+    pub fn count_record(&mut self, timestamp_ms: i64) -> i32 {
+        if self.record_count == 0 {
+            self.first_timestamp_ms = timestamp_ms;
+        }
+        self.max_timestamp_ms = self.max_timestamp_ms.max(timestamp_ms);
+        self.last_offset_delta = self.record_count;
+        self.record_count += 1;
+        self.last_offset_delta
+    }
+
     /// The offset after the batch's last.
     pub fn end_offset(&self) -> Offset {
         self.base_offset + (i64::from(self.last_offset_delta) + 1)

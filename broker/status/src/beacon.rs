@@ -40,13 +40,18 @@ pub async fn send_regularly(node: Node, uplink: Monitor, interval: Duration) -> 
 async fn send(node: &Node, uplink: &Monitor, last: &mut Option<Gist>) -> Result<(), Error> {
     let snapshot = Snapshot::take(node, Some(uplink)).await?;
     let topics = node.topics();
-    let partitions = topics.iter().filter(|topic| topic.name() != STATUS_TOPIC).flat_map(|topic| topic.partitions());
+    let partitions =
+        topics.iter().filter(|topic| topic.name() != STATUS_TOPIC).flat_map(|topic| topic.partitions());
     let gist = Gist {
         written_records: partitions.map(|partition| partition.high_watermark().0).sum(),
         dropped_records: snapshot.dropped_records,
         dead_letters: snapshot.dead_letters,
         clock_set: snapshot.clock_set,
-        routes: snapshot.routes.iter().map(|it| (it.kept_records, it.marked_batches, it.problems.len())).collect(),
+        routes: snapshot
+            .routes
+            .iter()
+            .map(|it| (it.kept_records, it.marked_batches, it.problems.len()))
+            .collect(),
     };
     if last.as_ref() == Some(&gist) {
         return Ok(());
@@ -58,7 +63,8 @@ async fn send(node: &Node, uplink: &Monitor, last: &mut Option<Gist>) -> Result<
         }
     }
     let (topic, now) = (node.topic(STATUS_TOPIC).ok_or(Error::Deleted)?, node.clock().now());
-    let (snapshot, guess) = (Snapshot { ts: now.unix_ms, ..snapshot }, now.unset.map(|guess| guess.to_string()));
+    let (snapshot, guess) =
+        (Snapshot { ts: now.unix_ms, ..snapshot }, now.unset.map(|guess| guess.to_string()));
     let header = guess.as_ref().map(|guess| (UNSET_CLOCK_HEADER, Some(guess.as_bytes())));
     let mut batch = BatchBuilder::new();
     batch.push(snapshot.ts, Some(snapshot.gateway.as_bytes()), Some(&snapshot.to_json()), header.as_slice());

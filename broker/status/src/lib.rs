@@ -71,6 +71,9 @@ pub fn answer(node: &Node, uplink: Option<Monitor>) -> Answering {
     let (subject, turn) = (node.clone(), smol::lock::Mutex::new(()));
     node.answer(SUBJECT, async move |_| {
         let _turn = turn.lock().await;
-        Snapshot::take(&subject, uplink.as_ref()).await.map(|it| it.to_json()).map_err(|error| error.to_string())
+        Snapshot::take(&subject, uplink.as_ref())
+            .await
+            .map(|it| it.to_json())
+            .map_err(|error| error.to_string())
     })
 }

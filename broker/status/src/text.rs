@@ -33,12 +33,18 @@ fn route(f: &mut Formatter<'_>, route: &RouteReport) -> Result {
     }
     let (records, bytes) = (route.backlog_records, size(route.backlog_bytes));
     match route.backlog_age_s {
-        Some(age_s) => row(f, "backlog", format_args!("{records} records, about {bytes}, the oldest from {} ago", time(age_s)))?,
+        Some(age_s) => row(
+            f,
+            "backlog",
+            format_args!("{records} records, about {bytes}, the oldest from {} ago", time(age_s)),
+        )?,
         None => row(f, "backlog", format_args!("{records} records"))?,
     }
     let used = size(route.used_bytes);
     match route.quota_bytes.zip(route.quota_refill_s) {
-        Some((quota, refill_s)) => row(f, "quota", format_args!("{used} of {}, refilled in {}", size(quota), time(refill_s)))?,
+        Some((quota, refill_s)) => {
+            row(f, "quota", format_args!("{used} of {}, refilled in {}", size(quota), time(refill_s)))?
+        }
         None => row(f, "traffic", format_args!("{used} since the gateway started"))?,
     }
     if route.marked_batches > 0 {

@@ -32,7 +32,13 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    pub fn restore(rate: Option<Rate>, quota: Option<Quota>, has_reserve: bool, usage: Usage, now: Instant) -> Self {
+    pub fn restore(
+        rate: Option<Rate>,
+        quota: Option<Quota>,
+        has_reserve: bool,
+        usage: Usage,
+        now: Instant,
+    ) -> Self {
         let period = quota.map_or(Duration::ZERO, |quota| quota.period);
         Self {
             rate,
@@ -66,7 +72,8 @@ impl Allowance {
         }
         self.used_bytes += bytes;
         if let Some(Rate(rate)) = self.rate.filter(|_| bytes > 0) {
-            self.paused_until = self.paused_until.max(began) + Duration::from_millis((bytes * 1000).div_ceil(rate));
+            self.paused_until =
+                self.paused_until.max(began) + Duration::from_millis((bytes * 1000).div_ceil(rate));
         }
     }
 
@@ -92,7 +99,11 @@ impl Allowance {
 
     /// When a topic may next use the link.
     pub fn available_at(&self, has_priority: bool, now: Instant) -> Instant {
-        if self.is_spent(has_priority, now) { self.refill_at.max(self.paused_until) } else { self.paused_until }
+        if self.is_spent(has_priority, now) {
+            self.refill_at.max(self.paused_until)
+        } else {
+            self.paused_until
+        }
     }
 
     /// How much the rate allows in `seconds`.
@@ -127,7 +138,8 @@ mod tests {
         let mut allowance = Allowance::restore(rate, None, false, Usage::default(), start);
         allowance.charge(7_200_000, start);
         let restart = start + 5 * HOUR;
-        let allowance = Allowance::restore(rate, None, false, allowance.usage(start + HOUR).unwrap(), restart);
+        let allowance =
+            Allowance::restore(rate, None, false, allowance.usage(start + HOUR).unwrap(), restart);
         assert_eq!(allowance.available_at(true, restart), restart + HOUR);
     }
 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use dormouse_base::{LeaderEpoch, Offset};
 use dormouse_net::client::{Client, Error, Metadata, NewTopic, ResponseError, Target, TopicInfo};
 use log::{info, warn};
-use uuid::Uuid;
 pub use policy::{LOOP_SUBJECT, LoopQuestion};
+use uuid::Uuid;
 
 use crate::backoff::Backoff;
 use crate::position::Destination;
@@ -57,7 +57,11 @@ impl Upstream {
     fn new(cluster_id: &str, name: &str, info: TopicInfo) -> Self {
         let targets: Vec<_> = info.partitions.into_iter().map(|partition| partition.target).collect();
         Self {
-            destination: Destination { cluster_id: cluster_id.to_owned(), topic: name.to_owned(), topic_id: info.id },
+            destination: Destination {
+                cluster_id: cluster_id.to_owned(),
+                topic: name.to_owned(),
+                topic_id: info.id,
+            },
             reigns: targets.iter().map(Target::leader_epoch).collect(),
             floors: vec![None; targets.len()],
             targets,
@@ -103,7 +107,12 @@ pub struct Centre {
 }
 
 impl Centre {
-    pub fn new(settings: &RouteSettings, news: Rc<News>, own_cluster_id: String, max_response_bytes: usize) -> Self {
+    pub fn new(
+        settings: &RouteSettings,
+        news: Rc<News>,
+        own_cluster_id: String,
+        max_response_bytes: usize,
+    ) -> Self {
         Self {
             client: Client::new(settings.upstream.clone(), MIN_PATIENCE, max_response_bytes),
             route: settings.name.clone(),
@@ -146,7 +155,9 @@ impl Centre {
     }
 
     fn publish(&self) {
-        self.news.topics.replace(self.topics.values().filter_map(|wanted| wanted.complaint.clone()).collect());
+        self.news
+            .topics
+            .replace(self.topics.values().filter_map(|wanted| wanted.complaint.clone()).collect());
     }
 
     pub fn upstream(&self, topic: &str) -> Option<&Upstream> {
@@ -248,7 +259,10 @@ impl Centre {
             return None;
         }
         if std::mem::replace(&mut self.link, Link::Up) != Link::Up {
-            info!("route {route:?}: the uplink is connected to {address} (cluster {:?})", self.news.cluster_id.borrow());
+            info!(
+                "route {route:?}: the uplink is connected to {address} (cluster {:?})",
+                self.news.cluster_id.borrow()
+            );
         }
         self.news.why_not.take();
         self.backoff = Backoff::default();
@@ -297,7 +311,13 @@ impl Centre {
 
 impl Wanted {
     /// Tries to create the topic, and returns what to complain of.
-    async fn missing(&mut self, name: &str, mut error: Error, client: &Client, jitter: &mut fastrand::Rng) -> Option<String> {
+    async fn missing(
+        &mut self,
+        name: &str,
+        mut error: Error,
+        client: &Client,
+        jitter: &mut fastrand::Rng,
+    ) -> Option<String> {
         self.upstream = None;
         if Instant::now() < self.retry_at {
             return None;

@@ -56,7 +56,9 @@ pub fn shifted<'a>(record: &Record<'a>, shift_ms: i64, buffer: &'a mut Vec<u8>) 
     let field = format!(",\"ts\":{}", record.timestamp_ms);
     let value = record.value.map(|value| match memchr::memmem::find(value, field.as_bytes()) {
         Some(at) => {
-            *buffer = [&value[..at], format!(",\"ts\":{timestamp_ms}").as_bytes(), &value[at + field.len()..]].concat();
+            *buffer =
+                [&value[..at], format!(",\"ts\":{timestamp_ms}").as_bytes(), &value[at + field.len()..]]
+                    .concat();
             &buffer[..]
         }
         None => value,

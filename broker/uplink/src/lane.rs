@@ -46,7 +46,13 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(shared: &Shared, route: usize, topic: Topic, partition: Partition, position: Position) -> Self {
+    pub fn new(
+        shared: &Shared,
+        route: usize,
+        topic: Topic,
+        partition: Partition,
+        position: Position,
+    ) -> Self {
         let settings = shared.routes[route].settings.clone();
         let wanted = settings.name_at_centre(&shared.node.gateway_name(), topic.name());
         let old = position.destination.as_ref().map(|old| old.topic.clone()).filter(|old| *old != wanted);
@@ -142,7 +148,8 @@ impl Lane {
     /// Logs `error` if it has changed how the lane is doing.
     pub fn report_failure(&mut self, error: &Error) {
         if let Some(offset) = self.stream.held_at() {
-            let text = format_args!("held at offset {offset}, since dead letters have no room for it: {error}");
+            let text =
+                format_args!("held at offset {offset}, since dead letters have no room for it: {error}");
             self.complain(Condition::Held(offset), text);
         } else if self.is_resting() && self.trouble.is_serious(error) {
             self.complain(Condition::Stalled, format_args!("mirroring is stalled: {error}"));
@@ -193,6 +200,12 @@ impl Lane {
 
 impl fmt::Display for Lane {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "route {:?}, topic {:?} partition {}", self.settings.name, self.topic.name(), self.partition.index())
+        write!(
+            f,
+            "route {:?}, topic {:?} partition {}",
+            self.settings.name,
+            self.topic.name(),
+            self.partition.index()
+        )
     }
 }

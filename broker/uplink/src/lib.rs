@@ -85,8 +85,11 @@ pub async fn undelivered_records(node: &Node) -> Result<i64, Error> {
         for partition in topic.partitions() {
             let suffix = position::key("", topic.id(), partition.index());
             let stored = entries.iter().filter(|(key, _)| key.ends_with(suffix.as_bytes()));
-            let needed = stored.map(|(_, value)| position::decode(value).map_or(0, |it: position::Position| it.needed_from()));
-            records += (partition.high_watermark().0 - needed.min().unwrap_or(0).max(partition.start().0)).max(0);
+            let needed = stored.map(|(_, value)| {
+                position::decode(value).map_or(0, |it: position::Position| it.needed_from())
+            });
+            records +=
+                (partition.high_watermark().0 - needed.min().unwrap_or(0).max(partition.start().0)).max(0);
         }
     }
     Ok(records)
@@ -126,19 +129,39 @@ impl Uplink {
         check(&settings, node.memory())?;
         let table = node.table(TABLE).await?;
         let unreadable = |what: &'static str| move |cause| Error::Unreadable { what: what.to_owned(), cause };
-        let timekeeper = Timekeeper::open(node.clock().clone(), &table).map_err(unreadable("corrections of time"))?;
+        let timekeeper =
+            Timekeeper::open(node.clock().clone(), &table).map_err(unreadable("corrections of time"))?;
         let (mut fronts, mut inboxes) = (Vec::new(), Vec::new());
         for settings in settings {
             let stored = table.get(position::usage_key(&settings.name).as_bytes());
-            let usage = stored.map_or(Ok(Usage::default()), |bytes| position::decode(&bytes)).map_err(unreadable("quota"))?;
-            let allowance =
-                Allowance::restore(settings.rate, settings.quota, !settings.priority.is_empty(), usage, Instant::now());
+            let usage = stored
+                .map_or(Ok(Usage::default()), |bytes| position::decode(&bytes))
+                .map_err(unreadable("quota"))?;
+            let allowance = Allowance::restore(
+                settings.rate,
+                settings.quota,
+                !settings.priority.is_empty(),
+                usage,
+                Instant::now(),
+            );
             let (errands, inbox) = channel::bounded(1);
-            fronts.push(Front { settings: Rc::new(settings), allowance: Cell::new(allowance), news: Rc::default(), errands });
+            fronts.push(Front {
+                settings: Rc::new(settings),
+                allowance: Cell::new(allowance),
+                news: Rc::default(),
+                errands,
+            });
             inboxes.push(inbox);
         }
-        let shared = Rc::new(Shared { node: node.clone(), table, timekeeper, board: Board::default(), routes: fronts });
-        let routes = inboxes.into_iter().enumerate().map(|(index, inbox)| Route::open(shared.clone(), index, inbox));
+        let shared = Rc::new(Shared {
+            node: node.clone(),
+            table,
+            timekeeper,
+            board: Board::default(),
+            routes: fronts,
+        });
+        let routes =
+            inboxes.into_iter().enumerate().map(|(index, inbox)| Route::open(shared.clone(), index, inbox));
         let (for_orders, for_loops) = (shared.clone(), shared.clone());
         Ok(Self {
             routes: routes.collect::<Result<_, _>>()?,
@@ -204,7 +227,9 @@ impl Shared {
         let LoopQuestion { cluster_id, mut topics } =
             serde_json::from_slice(&question.body).map_err(|error| error.to_string())?;
         let leads_there = |route: &&Front| *route.news.cluster_id.borrow() == cluster_id;
-        topics.retain(|topic| self.routes.iter().filter(leads_there).any(|route| route.settings.carries(topic)));
+        topics.retain(|topic| {
+            self.routes.iter().filter(leads_there).any(|route| route.settings.carries(topic))
+        });
         serde_json::to_vec(&topics).map_err(|error| error.to_string())
     }
 }

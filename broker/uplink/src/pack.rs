@@ -123,7 +123,8 @@ impl Packer {
     pub fn finish(self, method: Method) -> Unstamped {
         let Self { mut header, plain, encoder } = self;
         let (records, is_whole) = (&plain[Header::BYTES..], encoder.is_none());
-        let mut encoder = encoder.map_or_else(|| Encoder::new(method, Some(records.len())).expect(IN_MEMORY), |it| *it);
+        let mut encoder =
+            encoder.map_or_else(|| Encoder::new(method, Some(records.len())).expect(IN_MEMORY), |it| *it);
         encoder.write(records);
         let (codec, mut bytes) = encoder.finish();
         if is_whole && plain.len() <= bytes.len().min(MAX_BATCH_BYTES) {

@@ -69,7 +69,9 @@ pub enum Placement {
 impl Placement {
     pub fn partition(self, key: Option<&[u8]>, source_partition: i32) -> i32 {
         match (self, key) {
-            (Self::ByKey { partitions: partitions @ 2.. }, Some(key)) => partition_for_key(key, partitions as usize) as i32,
+            (Self::ByKey { partitions: partitions @ 2.. }, Some(key)) => {
+                partition_for_key(key, partitions as usize) as i32
+            }
             (Self::ByKey { partitions } | Self::Kept { partitions }, _) => source_partition % partitions,
         }
     }
@@ -129,7 +131,11 @@ pub enum Unreadable {
 impl Position {
     /// The first source offset that the gateway must not delete.
     pub fn needed_from(&self) -> i64 {
-        self.intents.iter().map(|intent| intent.from).chain(self.kept.map(|kept| kept.from)).fold(self.next, i64::min)
+        self.intents
+            .iter()
+            .map(|intent| intent.from)
+            .chain(self.kept.map(|kept| kept.from))
+            .fold(self.next, i64::min)
     }
 }
 
@@ -177,7 +183,11 @@ mod tests {
         ]
         .concat();
         let position = Position {
-            destination: Some(Destination { cluster_id: "c".into(), topic: "t".into(), topic_id: Uuid::from_bytes([7; 16]) }),
+            destination: Some(Destination {
+                cluster_id: "c".into(),
+                topic: "t".into(),
+                topic_id: Uuid::from_bytes([7; 16]),
+            }),
             next: 100,
             marked_below: 0,
             intents: vec![Intent {
@@ -192,7 +202,14 @@ mod tests {
                 ticket: Some(Ticket { producer_id: 9, epoch: 5, floor: 42 }),
             }],
             sender: Some("g".into()),
-            receipts: vec![Receipt { partition: 2, number: 7, reign: 1, offset: 40, producer_id: Some(9), to: 10 }],
+            receipts: vec![Receipt {
+                partition: 2,
+                number: 7,
+                reign: 1,
+                offset: 40,
+                producer_id: Some(9),
+                to: 10,
+            }],
             kept: Some(Kept { from: 1, to: 5, reason: Reason::TooOld }),
             marked_batches: 6,
         };

@@ -32,7 +32,9 @@ impl Claims {
 
     /// Lets storage delete what no route needs.
     pub fn pin(&self, partition: &Partition) {
-        let needed = |it: &Progress| it.kept.get().map_or(it.owed_from.get(), |kept| it.owed_from.get().min(Offset(kept.from)));
+        let needed = |it: &Progress| {
+            it.kept.get().map_or(it.owed_from.get(), |kept| it.owed_from.get().min(Offset(kept.from)))
+        };
         match self.0.iter().flatten().map(needed).min() {
             Some(offset) => partition.set_mirrored(offset),
             None => partition.set_unmirrored(),
@@ -45,8 +47,14 @@ pub struct Board(RefCell<BTreeMap<(Uuid, i32), Claims>>);
 
 impl Board {
     /// A route is owed the whole partition until it says otherwise.
-    pub fn claims<'a>(&self, routes: impl Iterator<Item = &'a RouteSettings>, topic: &Topic, index: i32) -> Claims {
-        let new = || Claims(routes.map(|route| route.carries(topic.name()).then(Progress::default)).collect());
+    pub fn claims<'a>(
+        &self,
+        routes: impl Iterator<Item = &'a RouteSettings>,
+        topic: &Topic,
+        index: i32,
+    ) -> Claims {
+        let new =
+            || Claims(routes.map(|route| route.carries(topic.name()).then(Progress::default)).collect());
         self.0.borrow_mut().entry((topic.id(), index)).or_insert_with(new).clone()
     }
 

@@ -61,7 +61,17 @@ pub struct Rebatcher {
 impl Rebatcher {
     pub fn new(span: Span, room: Room, placement: Placement, recipe: Recipe) -> Self {
         let (next, corrections) = (span.from, recipe.corrections.count);
-        Self { span, room, placement, recipe, corrections, only: None, next, plain_bytes: 0, shares: BTreeMap::new() }
+        Self {
+            span,
+            room,
+            placement,
+            recipe,
+            corrections,
+            only: None,
+            next,
+            plain_bytes: 0,
+            shares: BTreeMap::new(),
+        }
     }
 
     /// Collects the records of the next batch of `intent`.
@@ -108,7 +118,8 @@ impl Rebatcher {
             return;
         }
         let is_marked = self.span.marked || self.recipe.marks_all;
-        let mark_bytes = if is_marked { ORIGIN_HEADER.len() + self.recipe.origin.len() + FRAMING_BYTES } else { 0 };
+        let mark_bytes =
+            if is_marked { ORIGIN_HEADER.len() + self.recipe.origin.len() + FRAMING_BYTES } else { 0 };
         let size_bytes = field_bytes(record) + FRAMING_BYTES + mark_bytes;
         if !self.make_room(partition, size_bytes) {
             self.span.end = record.offset;
@@ -156,7 +167,8 @@ impl Rebatcher {
         // Until the encoder has had the buffer, nobody knows how small it gets.
         let (streamed_bytes, unknown_bytes) =
             packer.streamed_bytes().map_or((0, self.plain_bytes), |bytes| (bytes, PENDING_BYTES));
-        let fits = streamed_bytes + unknown_bytes + size_bytes <= max_bytes && streamed_bytes < self.room.packed_bytes;
+        let fits = streamed_bytes + unknown_bytes + size_bytes <= max_bytes
+            && streamed_bytes < self.room.packed_bytes;
         if fits {
             packer.stream(self.recipe.method);
         }
@@ -165,7 +177,8 @@ impl Rebatcher {
 
     /// Where the span ended, and an intent and a batch for each upstream partition with a share.
     pub fn finish(self) -> (Offset, Vec<(Intent, Unstamped)>) {
-        let shares = self.shares.into_values().map(|(intent, packer)| (intent, packer.finish(self.recipe.method)));
+        let shares =
+            self.shares.into_values().map(|(intent, packer)| (intent, packer.finish(self.recipe.method)));
         (self.next, shares.collect())
     }
 }
@@ -264,7 +277,9 @@ mod tests {
         for codec in [settings::Codec::Gzip, settings::Codec::Zstd, settings::Codec::None] {
             let recipe = Recipe { method: Method { codec, is_thorough: true }, ..recipe() };
             let (_, shares) = run(Rebatcher::new(span(), ROOM, Placement::Kept { partitions: 4 }, recipe));
-            let [(Intent { partition: 2, from: 0, to: 500, .. }, bytes)] = &shares[..] else { panic!("{shares:?}") };
+            let [(Intent { partition: 2, from: 0, to: 500, .. }, bytes)] = &shares[..] else {
+                panic!("{shares:?}")
+            };
             assert_eq!(dormouse_records::ValidBatch::new(bytes.to_vec()).unwrap().batch().bytes(), bytes);
         }
     }

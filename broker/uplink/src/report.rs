@@ -76,7 +76,12 @@ impl RouteReport {
                 if let Some(kept) = progress.kept.get() {
                     let from = kept.from.max(partition.start().0);
                     report.kept_records += (kept.to - from).max(0);
-                    report.add_problem(format!("{}: offsets {from} to {} {}", place(), kept.to - 1, kept.reason.explain()));
+                    report.add_problem(format!(
+                        "{}: offsets {from} to {} {}",
+                        place(),
+                        kept.to - 1,
+                        kept.reason.explain()
+                    ));
                 }
                 report.add_backlog(node, partition, progress.owed_from.get().max(partition.start())).await;
             }
@@ -98,7 +103,9 @@ impl RouteReport {
         self.backlog_records += records;
         // The route itself reports a partition that cannot be read.
         let batches = node.read(partition, from, 1).await.unwrap_or_default();
-        let Some(batch) = Batch::first(&batches).ok().filter(|batch| batch.header().record_count > 0) else { return };
+        let Some(batch) = Batch::first(&batches).ok().filter(|batch| batch.header().record_count > 0) else {
+            return;
+        };
         let header = batch.header();
         self.backlog_bytes += batch.payload().len() as u64 * records as u64 / header.record_count as u64;
         let age_ms = node.clock().now().unix_ms.saturating_sub(header.first_timestamp_ms).max(0);

@@ -86,7 +86,12 @@ impl Route {
     pub fn open(shared: Rc<Shared>, index: usize, errands: Receiver<Errand>) -> Result<Self, Error> {
         let (front, own_id) = (&shared.routes[index], shared.node.cluster_id().to_string());
         let mut route = Self {
-            centre: Centre::new(&front.settings, front.news.clone(), own_id, memory_bytes(&shared) / 2 + 4096),
+            centre: Centre::new(
+                &front.settings,
+                front.news.clone(),
+                own_id,
+                memory_bytes(&shared) / 2 + 4096,
+            ),
             settings: front.settings.clone(),
             lanes: Vec::new(),
             obsolete: Vec::new(),
@@ -109,7 +114,8 @@ impl Route {
             loop {
                 self.plan_save();
                 let topics = (&mut topics_changed).map(|()| Wake::Topics);
-                let errand = self.errands.recv().map(|errand| Wake::Errand(errand.expect("the sender is shared")));
+                let errand =
+                    self.errands.recv().map(|errand| Wake::Errand(errand.expect("the sender is shared")));
                 match future::or(future::or(topics, errand), self.wait().map(|()| Wake::Work)).await {
                     Wake::Topics => break,
                     // One whose sender has given up would come as a surprise.
@@ -133,21 +139,27 @@ impl Route {
             }
         }
         self.obsolete = shared.table.keys(|key| {
-            position::parse_key(key).is_some_and(|(route, topic)| route == self.settings.name && !live.contains(&topic))
+            position::parse_key(key)
+                .is_some_and(|(route, topic)| route == self.settings.name && !live.contains(&topic))
         });
-        let known: HashSet<_> = self.lanes.iter().map(|lane| (lane.topic.id(), lane.partition.index())).collect();
+        let known: HashSet<_> =
+            self.lanes.iter().map(|lane| (lane.topic.id(), lane.partition.index())).collect();
         // Dead letters stay pinned, so that only a person's `--force` deletes them.
         for topic in topics.iter().filter(|topic| topic.name() != DEAD_LETTERS) {
-            for partition in topic.partitions().iter().filter(|it| !known.contains(&(topic.id(), it.index()))) {
+            for partition in topic.partitions().iter().filter(|it| !known.contains(&(topic.id(), it.index())))
+            {
                 if !self.settings.carries(topic.name()) {
                     shared.claims(topic, partition.index()).pin(partition);
                     continue;
                 }
                 let key = position::key(&self.settings.name, topic.id(), partition.index());
                 let stored = shared.table.get(key.as_bytes());
-                let position = stored.map_or(Ok(Position::default()), |bytes| position::decode(&bytes)).map_err(
-                    |cause| Error::Unreadable { what: format!("position in topic {:?}", topic.name()), cause },
-                )?;
+                let position = stored
+                    .map_or(Ok(Position::default()), |bytes| position::decode(&bytes))
+                    .map_err(|cause| Error::Unreadable {
+                        what: format!("position in topic {:?}", topic.name()),
+                        cause,
+                    })?;
                 let mut cluster_id = shared.routes[self.index].news.cluster_id.borrow_mut();
                 if let Some(destination) = position.destination.as_ref().filter(|_| cluster_id.is_empty()) {
                     cluster_id.clone_from(&destination.cluster_id);
@@ -265,7 +277,10 @@ impl Route {
             && clock.truth().is_none()
             && !self.settings.clock_wait.is_zero()
         {
-            info!("route {:?}: waiting up to {:?} for the clock to be set", self.settings.name, self.settings.clock_wait);
+            info!(
+                "route {:?}: waiting up to {:?} for the clock to be set",
+                self.settings.name, self.settings.clock_wait
+            );
             self.clock_deadline.get_or_insert(Instant::now() + self.settings.clock_wait);
         }
         for lane in &mut self.lanes {
@@ -281,7 +296,8 @@ impl Route {
 
     fn wait_for_clock(&mut self) {
         let now = Instant::now();
-        self.clock_deadline.take_if(|deadline| *deadline <= now || self.shared.node.clock().truth().is_some());
+        self.clock_deadline
+            .take_if(|deadline| *deadline <= now || self.shared.node.clock().truth().is_some());
         if self.clock_deadline.is_some() {
             self.next_span_at = now + CLOCK_POLL;
         }
@@ -295,7 +311,10 @@ impl Route {
         allowance.charge(self.centre.client.traffic_bytes() + sending_bytes, now);
         let usage = allowance.usage(now).map(|usage| (position::usage_key(name), position::encode(&usage)));
         let changed = self.lanes.iter().filter(|lane| lane.stream.is_unsaved()).map(|lane| {
-            (position::key(name, lane.topic.id(), lane.partition.index()), position::encode(&lane.stream.position()))
+            (
+                position::key(name, lane.topic.id(), lane.partition.index()),
+                position::encode(&lane.stream.position()),
+            )
         });
         let changes = (changed.chain(usage).map(|(key, value)| (key.into_bytes(), Some(value))))
             .chain(self.obsolete.iter().map(|key| (key.clone(), None)));

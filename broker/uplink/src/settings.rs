@@ -198,7 +198,9 @@ impl FromStr for Quota {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match size_per(text) {
             Some((bytes @ MIN_QUOTA_BYTES.., unit)) if unit == "day" => Ok(Self { bytes, period: DAY }),
-            Some((bytes @ MIN_QUOTA_BYTES.., unit)) if unit == "month" => Ok(Self { bytes, period: 31 * DAY }),
+            Some((bytes @ MIN_QUOTA_BYTES.., unit)) if unit == "month" => {
+                Ok(Self { bytes, period: 31 * DAY })
+            }
             _ => Err("expected a size of at least 10kB for each day or month, such as 5MB/day or 1GB/month"),
         }
     }
@@ -265,6 +267,11 @@ mod tests {
     fn a_star_stands_for_any_run_of_characters() {
         let matches = |pattern: &str, topic| Pattern(pattern.into()).matches(topic);
         assert!(matches("a", "a") && matches("*", "a") && matches("a*", "a") && matches("a*b*c", "a.cb.c"));
-        assert!(!matches("a", "ab") && !matches("a*a", "a") && !matches("*.raw", "a.raws") && !matches("a*b*b", "ab"));
+        assert!(
+            !matches("a", "ab")
+                && !matches("a*a", "a")
+                && !matches("*.raw", "a.raws")
+                && !matches("a*b*b", "ab")
+        );
     }
 }

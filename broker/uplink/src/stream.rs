@@ -192,7 +192,12 @@ impl Stream {
         self.sender = Some(sender);
         self.next = end;
         let reigns = &self.reigns;
-        self.legs.extend(intents.into_iter().map(|intent| Leg { reign: reigns.get(intent.partition as usize).copied(), ..Leg::new(intent) }));
+        self.legs.extend(
+            intents.into_iter().map(|intent| Leg {
+                reign: reigns.get(intent.partition as usize).copied(),
+                ..Leg::new(intent)
+            }),
+        );
         self.span_bytes = (self.span_bytes + self.span_bytes / 16).min(MAX_SPAN_BYTES);
         self.changed = true;
     }
@@ -225,7 +230,14 @@ impl Stream {
         let Some(leg) = self.legs.iter().find(|leg| leg.intent.partition == partition) else { return };
         let producer_id = leg.intent.ticket.filter(|_| is_exact).map(|ticket| ticket.producer_id);
         if let Some(LeaderEpoch(reign)) = leg.reign {
-            self.receipts.add(Receipt { partition, number: 0, reign, offset: offset.0, producer_id, to: leg.intent.to });
+            self.receipts.add(Receipt {
+                partition,
+                number: 0,
+                reign,
+                offset: offset.0,
+                producer_id,
+                to: leg.intent.to,
+            });
         }
         self.marked_batches += u64::from(leg.intent.marked);
         self.pass_over(partition);

@@ -12,6 +12,7 @@ use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, value_parser};
 use dormouse_net::client::Address;
 use dormouse_node::MAX_PARTITIONS;
 use dormouse_storage::Limits;
+use dormouse_uplink::RouteSettings;
 use etcetera::BaseStrategy;
 
 use super::tables::{Tables, is_table, setting_name};
@@ -45,6 +46,12 @@ pub struct Args {
     /// The name in each reading's `gateway` field [default: the host's name and a random suffix]
     #[arg(long, env = "DORMOUSE_GATEWAY_NAME", value_name = "NAME", value_parser = gateway_name)]
     pub gateway_name: Option<String>,
+    /// What tells this board from others with a copy of its card [default: its serial number]
+    #[arg(long, env = "DORMOUSE_BOARD_ID", value_name = "TEXT")]
+    pub board_id: Option<String>,
+    /// How often a status record may go to the centre, or off
+    #[arg(long, env = "DORMOUSE_STATUS_INTERVAL", value_name = "TIME", default_value = "1h", value_parser = interval_or_off)]
+    pub status_interval: IntervalOrOff,
     /// How many partitions a topic gets unless its creator says
     #[arg(long, env = "DORMOUSE_DEFAULT_PARTITIONS", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MAX_PARTITIONS as i64))]
     pub default_partitions: u16,
@@ -70,7 +77,15 @@ pub struct Args {
 #[derive(Clone, Copy)]
 pub struct AddressOrOff(pub Option<SocketAddr>);
 
+#[derive(Clone, Copy)]
+pub struct IntervalOrOff(pub Option<Duration>);
+
 impl Args {
+    /// The route that `--upstream` makes, and those of the file.
+    pub fn routes(&self) -> Vec<RouteSettings> {
+        self.upstream.clone().map(RouteSettings::to).into_iter().chain(self.tables.route.clone()).collect()
+    }
+
     /// Parses the command line again, with the file's values as the defaults.
     pub fn with_config_file(self) -> Result<Self> {
         warn_of_unknown_variables();
@@ -155,6 +170,15 @@ fn listen_address(text: &str) -> Result<SocketAddr> {
 
 fn address_or_off(text: &str) -> Result<AddressOrOff> {
     Ok(AddressOrOff(if text.trim().eq_ignore_ascii_case("off") { None } else { Some(listen_address(text)?) }))
+}
+
+fn interval_or_off(text: &str) -> Result<IntervalOrOff> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(IntervalOrOff(None));
+    }
+    let interval = humantime::parse_duration(text.trim())?;
+    ensure!((1..=86_400 * 31).contains(&interval.as_secs()), "it must be from 1s to 31d, or off");
+    Ok(IntervalOrOff(Some(interval)))
 }
 
 fn gateway_name(text: &str) -> Result<String> {

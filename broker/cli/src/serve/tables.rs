@@ -1,18 +1,23 @@
 //! The settings that only the configuration file can hold, since each is a list of tables.
 
 use anyhow::{Context, Result, bail, ensure};
+use dormouse_uplink::RouteSettings;
 use serde::de::DeserializeOwned;
 
 /// Every `[[name]]` of the file.
 #[derive(Default)]
-pub struct Tables {}
+pub struct Tables {
+    pub route: Vec<RouteSettings>,
+}
 
 impl Tables {
     /// Takes the tables called `name`.
     pub(super) fn set(&mut self, name: &str, value: toml::Value) -> Result<()> {
         match name {
+            "route" => self.route = read(name, value)?,
             _ => bail!("[[{name}]] is not a table of settings", name = name.escape_debug()),
         }
+        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! One connection to one broker: framing, version negotiation and deadlines.
 
+use std::cell::Cell;
 use std::io;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use async_net::TcpStream;
@@ -10,6 +12,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, Str
 use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use smol::{Timer, future};
 
+use super::traffic::{CONNECTION_BYTES, ip_bytes};
 use super::{Address, Error, Result};
 use crate::QUESTION_KEY;
 
@@ -36,11 +39,13 @@ apis! {
     ApiVersionsRequest "ApiVersions" 0..=0,
     CreateTopicsRequest "CreateTopics" 4..=7,
     DeleteTopicsRequest "DeleteTopics" 1..=5,
+    DescribeConfigsRequest "DescribeConfigs" 1..=4,
     DescribeProducersRequest "DescribeProducers" 0..=0,
     FetchRequest "Fetch" 9..=12,
     InitProducerIdRequest "InitProducerId" 0..=4,
     ListOffsetsRequest "ListOffsets" 4..=7,
     MetadataRequest "Metadata" 4..=12,
+    OffsetForLeaderEpochRequest "OffsetForLeaderEpoch" 2..=4,
     ProduceRequest "Produce" 3..=9,
 }
 
@@ -56,10 +61,17 @@ pub(super) struct Connection {
     versions: Vec<(i16, VersionRange)>,
     correlation_id: i32,
     last_used: Instant,
+    traffic_bytes: Rc<Cell<u64>>,
 }
 
 impl Connection {
-    pub async fn open(broker: &Address, patience: Duration, max_response_bytes: usize) -> Result<Self> {
+    pub async fn open(
+        broker: &Address,
+        patience: Duration,
+        max_response_bytes: usize,
+        traffic_bytes: Rc<Cell<u64>>,
+    ) -> Result<Self> {
+        traffic_bytes.update(|bytes| bytes + CONNECTION_BYTES);
         let unreachable = |cause| Error::Unreachable { broker: broker.clone(), cause };
         let stream = within(patience, dial(broker)).await.map_err(|error| unreachable(error.to_string()))?;
         let mut connection = Self {
@@ -69,6 +81,7 @@ impl Connection {
             versions: vec![(ApiVersionsRequest::KEY, ApiVersionsRequest::USABLE)],
             correlation_id: 0,
             last_used: Instant::now(),
+            traffic_bytes,
         };
         let offered = match connection.call(&ApiVersionsRequest::default(), patience).await {
             Ok(response) => response.api_keys,
@@ -98,17 +111,35 @@ impl Connection {
     }
 
     pub async fn call<R: Api>(&mut self, request: &R, patience: Duration) -> Result<R::Response> {
+        let mut responses = self.call_repeatedly(request, 1, patience).await?;
+        Ok(responses.remove(0))
+    }
+
+    /// Sends `count` copies of a request in one round trip. All must fit in the socket's buffers.
+    pub async fn call_repeatedly<R: Api>(
+        &mut self,
+        request: &R,
+        count: usize,
+        patience: Duration,
+    ) -> Result<Vec<R::Response>> {
         let unsupported = |broker: &Address| Error::Unsupported { broker: broker.clone(), request: R::NAME };
         let version = self.version(R::KEY, R::USABLE).ok_or_else(|| unsupported(&self.broker))?;
-        self.correlation_id = self.correlation_id.wrapping_add(1);
-        let header = RequestHeader::default()
+        let mut header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
-            .with_correlation_id(self.correlation_id)
             .with_client_id(Some(StrBytes::from_static_str("dormouse")));
-        let frame = encode(&header, request).ok_or_else(|| unsupported(&self.broker))?;
-        let mut body = self.exchange(frame, R::Response::header_version(version), patience).await?;
-        R::Response::decode(&mut body, version).map_err(|error| self.malformed(error))
+        let mut frames = BytesMut::new();
+        for number in 1..=count {
+            header.correlation_id = self.correlation_id.wrapping_add(number as i32);
+            encode(&header, request, &mut frames).ok_or_else(|| unsupported(&self.broker))?;
+        }
+        self.send(frames, patience).await?;
+        let mut responses = Vec::new();
+        for _ in 0..count {
+            let mut body = self.receive(R::Response::header_version(version), patience).await?;
+            responses.push(R::Response::decode(&mut body, version).map_err(|error| self.malformed(error))?);
+        }
+        Ok(responses)
     }
 
     /// Sends the body of a question, and returns that of its response.
@@ -119,14 +150,19 @@ impl Connection {
                 request: "Dormouse's own requests",
             });
         }
-        self.correlation_id = self.correlation_id.wrapping_add(1);
         // Version 0, and no client id.
-        let parts =
-            [&QUESTION_KEY.to_be_bytes()[..], &[0; 2], &self.correlation_id.to_be_bytes(), &[0; 2], body];
+        let parts = [
+            &QUESTION_KEY.to_be_bytes()[..],
+            &[0; 2],
+            &self.correlation_id.wrapping_add(1).to_be_bytes(),
+            &[0; 2],
+            body,
+        ];
         let mut frame = BytesMut::new();
         frame.put_u32(parts.iter().map(|part| part.len() as u32).sum());
         parts.iter().for_each(|part| frame.put_slice(part));
-        self.exchange(frame, 0, patience).await
+        self.send(frame, patience).await?;
+        self.receive(0, patience).await
     }
 
     fn version(&self, key: i16, usable: VersionRange) -> Option<i16> {
@@ -134,15 +170,21 @@ impl Connection {
         Some(offered.intersect(&usable)).filter(|shared| !shared.is_empty()).map(|shared| shared.max)
     }
 
-    /// Sends a frame and returns the body of its response.
-    async fn exchange(&mut self, frame: BytesMut, header_version: i16, patience: Duration) -> Result<Bytes> {
-        self.write(frame, patience).await.map_err(|error| self.broken(error, patience))?;
+    async fn send(&mut self, frames: BytesMut, patience: Duration) -> Result<()> {
+        self.traffic_bytes.update(|bytes| bytes + ip_bytes(frames.len()));
+        self.write(frames, patience).await.map_err(|error| self.broken(error, patience))
+    }
+
+    /// The body of the next response.
+    async fn receive(&mut self, header_version: i16, patience: Duration) -> Result<Bytes> {
+        self.correlation_id = self.correlation_id.wrapping_add(1);
         let mut size = [0; 4];
         self.read(&mut size, patience).await.map_err(|error| self.broken(error, patience))?;
         let (size_bytes, limit_bytes) = (u32::from_be_bytes(size) as usize, self.max_response_bytes);
         if size_bytes > limit_bytes {
             return Err(Error::TooLarge { broker: self.broker.clone(), size_bytes, limit_bytes });
         }
+        self.traffic_bytes.update(|bytes| bytes + ip_bytes(size.len() + size_bytes));
         let mut response = vec![0; size_bytes];
         self.read(&mut response, patience).await.map_err(|error| self.broken(error, patience))?;
         let mut response = Bytes::from(response);
@@ -194,15 +236,14 @@ async fn dial(broker: &Address) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn encode<R: Api>(header: &RequestHeader, request: &R) -> Option<BytesMut> {
+fn encode<R: Api>(header: &RequestHeader, request: &R, frame: &mut BytesMut) -> Option<()> {
     let version = header.request_api_version;
     let header_version = R::header_version(version);
     let size_bytes = header.compute_size(header_version).ok()? + request.compute_size(version).ok()?;
-    let mut frame = BytesMut::with_capacity(4 + size_bytes);
+    frame.reserve(4 + size_bytes);
     frame.put_i32(size_bytes.try_into().ok()?);
-    header.encode(&mut frame, header_version).ok()?;
-    request.encode(&mut frame, version).ok()?;
-    Some(frame)
+    header.encode(frame, header_version).ok()?;
+    request.encode(frame, version).ok()
 }
 
 fn progress(count: usize) -> io::Result<usize> {

@@ -1,13 +1,16 @@
 //! Requests that any broker answers: metadata, topic administration and producer ids.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use dormouse_base::{LeaderEpoch, ProducerId};
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, InitProducerIdRequest, MetadataRequest, TopicName,
+    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, InitProducerIdRequest,
+    MetadataRequest, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
@@ -123,6 +126,56 @@ impl Client {
         let response = self.call_any(&InitProducerIdRequest::default().with_transactional_id(None)).await?;
         check(response.error_code, None)?;
         Ok(ProducerId(response.producer_id.0))
+    }
+
+    /// Takes `count` ids in few round trips. If it gets fewer, it says why.
+    pub async fn new_producer_ids(&self, count: usize) -> (Vec<ProducerId>, Option<Error>) {
+        const AT_ONCE: usize = 256;
+        let (request, mut ids) = (InitProducerIdRequest::default().with_transactional_id(None), Vec::new());
+        let take = async {
+            while ids.len() < count {
+                let mut connection = self.connect_any().await?;
+                let responses = connection
+                    .call_repeatedly(&request, AT_ONCE.min(count - ids.len()), self.patience.get())
+                    .await?;
+                self.keep(connection);
+                ids.extend(
+                    responses.iter().filter(|it| it.error_code == 0).map(|it| ProducerId(it.producer_id.0)),
+                );
+                responses.iter().try_for_each(|response| check(response.error_code, None))?;
+            }
+            Ok(())
+        };
+        let failure = take.await.err();
+        (ids, failure)
+    }
+
+    /// The values that each topic has for the settings `names`.
+    pub async fn topic_settings(
+        &self,
+        topics: &[&str],
+        names: &[&'static str],
+    ) -> Result<Vec<Result<BTreeMap<String, String>>>> {
+        const TOPIC: i8 = 2;
+        let resource = |topic: &&str| {
+            DescribeConfigsResource::default()
+                .with_resource_type(TOPIC)
+                .with_resource_name(topic_name(topic).0)
+                .with_configuration_keys(Some(names.iter().map(|&name| name.into()).collect()))
+        };
+        let request = DescribeConfigsRequest::default().with_resources(topics.iter().map(resource).collect());
+        let results = self.call_any(&request).await?.results;
+        let settings = |topic: &&str| {
+            let result =
+                results.iter().find(|result| &*result.resource_name == *topic).ok_or(Error::Unanswered)?;
+            check(result.error_code, result.error_message.as_ref())?;
+            Ok(result
+                .configs
+                .iter()
+                .filter_map(|it| Some((it.name.to_string(), it.value.as_ref()?.to_string())))
+                .collect())
+        };
+        Ok(topics.iter().map(settings).collect())
     }
 }
 

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use dormouse_base::{Offset, ProducerId};
+use dormouse_base::{LeaderEpoch, Offset, ProducerId};
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
-    BrokerId, DescribeProducersRequest, FetchRequest, ListOffsetsRequest, ProduceRequest,
+    BrokerId, DescribeProducersRequest, FetchRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest,
+    ProduceRequest,
 };
 
 use super::error::check;
@@ -153,6 +157,36 @@ impl Client {
                 for partition in topic.partitions {
                     let result = check(partition.error_code, None).map(|()| Offset(partition.offset));
                     answers.push((topic.name.clone(), partition.partition_index, result));
+                }
+            }
+            Ok(answers)
+        })
+        .await
+    }
+
+    /// Where the records that were written up to an epoch end in each partition, or -1 if the leader cannot say.
+    pub async fn epoch_ends(&self, epochs: &[(&Target, LeaderEpoch)]) -> Vec<Result<Offset>> {
+        let targets: Vec<_> = epochs.iter().map(|(target, _)| *target).collect();
+        let partition = |at: usize| {
+            OffsetForLeaderPartition::default()
+                .with_partition(targets[at].partition)
+                .with_current_leader_epoch(targets[at].leader_epoch.0)
+                .with_leader_epoch(epochs[at].1.0)
+        };
+        let request = |topics: Grouped<'_>| {
+            let topics = topics.into_iter().map(|(name, entries)| {
+                OffsetForLeaderTopic::default()
+                    .with_topic(name.clone())
+                    .with_partitions(entries.into_iter().map(partition).collect())
+            });
+            OffsetForLeaderEpochRequest::default().with_topics(topics.collect())
+        };
+        self.scatter(&targets, request, |response| {
+            let mut answers = Vec::new();
+            for topic in response.topics {
+                for partition in topic.partitions {
+                    let result = check(partition.error_code, None).map(|()| Offset(partition.end_offset));
+                    answers.push((topic.topic.clone(), partition.partition, result));
                 }
             }
             Ok(answers)

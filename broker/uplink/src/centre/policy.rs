@@ -52,7 +52,9 @@ impl Centre {
     pub(super) async fn read_retention(&mut self) -> Result<()> {
         let mut unknown = Vec::new();
         for (name, wanted) in &mut self.topics {
-            let Some(id) = wanted.upstream.as_ref().map(|upstream| upstream.destination.topic_id) else { continue };
+            let Some(id) = wanted.upstream.as_ref().map(|upstream| upstream.destination.topic_id) else {
+                continue;
+            };
             if wanted.retention_asked.is_none_or(|(at, of)| of != id || at.elapsed() > MAX_SETTINGS_AGE) {
                 unknown.push((&**name, wanted, id));
             }
@@ -69,7 +71,8 @@ impl Centre {
         for ((name, wanted, id), answer) in unknown.into_iter().zip(answers) {
             match answer {
                 Ok(settings) => {
-                    let [retention, policy, timestamps] = SETTINGS.map(|name| settings.get(name).map_or("", |it| it));
+                    let [retention, policy, timestamps] =
+                        SETTINGS.map(|name| settings.get(name).map_or("", |it| it));
                     let ages_by_timestamp = policy.contains("delete") && timestamps != "LogAppendTime";
                     wanted.retention_ms = retention.parse().ok().filter(|ms| *ms >= 0 && ages_by_timestamp);
                 }

@@ -44,8 +44,11 @@ impl Lane {
         partitions: i32,
         recipe: Recipe,
     ) -> Result<Shares, SourceError> {
-        let placement =
-            if self.settings.keep_partitions { Placement::Kept { partitions } } else { Placement::ByKey { partitions } };
+        let placement = if self.settings.keep_partitions {
+            Placement::Kept { partitions }
+        } else {
+            Placement::ByKey { partitions }
+        };
         let end = span.end;
         let (end, shares) = self.read(node, Rebatcher::new(span, room, placement, recipe), end).await?;
         self.unreadable_until = None;
@@ -54,15 +57,26 @@ impl Lane {
     }
 
     /// Builds the batch of `intent` again. After a split it may have no records.
-    pub async fn rebuild(&mut self, node: &Node, intent: &Intent, recipe: Recipe) -> Result<Option<Unstamped>, SourceError> {
-        let (_, mut shares) = self.read(node, Rebatcher::rebuilding(intent, recipe), Offset(intent.to)).await?;
+    pub async fn rebuild(
+        &mut self,
+        node: &Node,
+        intent: &Intent,
+        recipe: Recipe,
+    ) -> Result<Option<Unstamped>, SourceError> {
+        let (_, mut shares) =
+            self.read(node, Rebatcher::rebuilding(intent, recipe), Offset(intent.to)).await?;
         self.unreadable_until = None;
         Ok(shares.pop().map(|(_, batch)| batch))
     }
 
     /// Inflating and compressing take long enough for sensors to notice, so another thread does them, while
     /// this one reads ahead.
-    async fn read(&self, node: &Node, mut rebatcher: Rebatcher, end: Offset) -> Result<(Offset, Shares), SourceError> {
+    async fn read(
+        &self,
+        node: &Node,
+        mut rebatcher: Rebatcher,
+        end: Offset,
+    ) -> Result<(Offset, Shares), SourceError> {
         let mut ahead = None;
         while let Some(next) = rebatcher.wants() {
             let start = self.partition.start();

@@ -14,7 +14,9 @@ impl Route {
     pub(super) async fn audit(&mut self) {
         let now = Instant::now();
         let (legs, receipts): (Vec<_>, Vec<_>) = (self.open_lanes(now))
-            .flat_map(|(lane, it)| it.stream.audits(now).map(move |it| (LegId { lane, partition: it.partition }, *it)))
+            .flat_map(|(lane, it)| {
+                it.stream.audits(now).map(move |it| (LegId { lane, partition: it.partition }, *it))
+            })
             .unzip();
         let asked: Vec<_> =
             legs.iter().zip(&receipts).map(|(leg, it)| (self.target(*leg), LeaderEpoch(it.reign))).collect();

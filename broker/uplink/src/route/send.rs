@@ -53,11 +53,18 @@ impl Route {
         let corrections = self.shared.timekeeper.corrections(&self.shared.table).await;
         let link_bytes = self.window_bytes.min(clamp(allowance.bytes_in(QUICK_ROUND.as_secs())));
         let (mut cargo, mut visited, mut backlog) = (Cargo::default(), 0, false);
-        while visited < self.lanes.len() && cargo.size_bytes < self.round_bytes() && cargo.wire_bytes < link_bytes {
+        while visited < self.lanes.len()
+            && cargo.size_bytes < self.round_bytes()
+            && cargo.wire_bytes < link_bytes
+        {
             let left_bytes = clamp(allowance.left_bytes(self.lanes[visited].has_priority, began));
             // Compression is not counted on to stay within the quota. The rate is kept by the pause that follows.
-            let plain_bytes = left_bytes.saturating_sub(cargo.wire_bytes + ENTRY_BYTES).min(clamp(allowance.bytes_in(20)));
-            let room = Room { plain_bytes: plain_bytes.min(MAX_PLAIN_BYTES), packed_bytes: link_bytes.min(self.round_bytes()) };
+            let plain_bytes =
+                left_bytes.saturating_sub(cargo.wire_bytes + ENTRY_BYTES).min(clamp(allowance.bytes_in(20)));
+            let room = Room {
+                plain_bytes: plain_bytes.min(MAX_PLAIN_BYTES),
+                packed_bytes: link_bytes.min(self.round_bytes()),
+            };
             match self.load(visited, room, &corrections, &mut cargo).await {
                 Ok(more) => backlog |= more,
                 Err(error) => self.lanes[visited].report_unreadable(&error, Instant::now() + DISK_PAUSE),
@@ -91,12 +98,22 @@ impl Route {
     }
 
     /// Adds what the lane at `at` has to send. Returns whether it had to leave records behind.
-    async fn load(&mut self, at: usize, room: Room, corrections: &Arc<Corrections>, cargo: &mut Cargo) -> Result<bool, SourceError> {
+    async fn load(
+        &mut self,
+        at: usize,
+        room: Room,
+        corrections: &Arc<Corrections>,
+        cargo: &mut Cargo,
+    ) -> Result<bool, SourceError> {
         let (lane, now) = (&self.lanes[at], Instant::now());
-        if !self.is_open(lane, now) || room.plain_bytes == 0 || lane.due(now, self.next_span_at).is_none_or(|due| now < due) {
+        if !self.is_open(lane, now)
+            || room.plain_bytes == 0
+            || lane.due(now, self.next_span_at).is_none_or(|due| now < due)
+        {
             return Ok(false);
         }
-        let is_small = lane.partition.high_watermark() - lane.stream.owed_from() <= FEW_RECORDS && cargo.size_bytes < EMPTY_ROUND_BYTES;
+        let is_small = lane.partition.high_watermark() - lane.stream.owed_from() <= FEW_RECORDS
+            && cargo.size_bytes < EMPTY_ROUND_BYTES;
         let is_thorough = is_small || self.allowance().is_limited() || self.window_bytes < FIRST_WINDOW_BYTES;
         let node = &self.shared.node;
         let recipe = Recipe {
@@ -145,7 +162,8 @@ impl Route {
             }
         }
 
-        let lacks_producer = |leg: &&LegId| needs_ticket(self, leg) && !self.lanes[leg.lane].stream.has_producer();
+        let lacks_producer =
+            |leg: &&LegId| needs_ticket(self, leg) && !self.lanes[leg.lane].stream.has_producer();
         let mut lanes: Vec<_> = legs.iter().filter(lacks_producer).map(|leg| leg.lane).collect();
         lanes.dedup();
         let (ids, failure) = self.centre.client.new_producer_ids(lanes.len()).await;
@@ -157,7 +175,9 @@ impl Route {
             let lane = &mut self.lanes[leg.lane];
             match &failure {
                 Some(error) if !lane.stream.has_producer() => self.fail(*leg, error),
-                _ => lane.stream.issue_tickets(Instant::now(), |partition| self.centre.floor(&lane.remote, partition)),
+                _ => lane
+                    .stream
+                    .issue_tickets(Instant::now(), |partition| self.centre.floor(&lane.remote, partition)),
             }
         }
     }
@@ -170,7 +190,7 @@ impl Route {
             };
             if intent.marked {
                 throttled!(
- Warn,
+                    Warn,
                     "{}: the centre may already hold offsets {} to {}; sending them with the header {ORIGIN_HEADER}",
                     self.lanes[leg.lane],
                     intent.from,
@@ -201,14 +221,14 @@ impl Route {
                 Instant::now(),
             );
             match result {
-                Ok(base) => {
-                    self.centre.set_floor(&lane.remote, leg.partition, base + record_count.into())
-                }
+                Ok(base) => self.centre.set_floor(&lane.remote, leg.partition, base + record_count.into()),
                 Err(error) => {
                     if !matches!(outcome(&error), Outcome::TooLarge | Outcome::Invalid) {
                         self.centre.suspect(&error);
                     }
-                    if let Err(failure) = lane.bury(&self.shared.node, leg.partition, &error.to_string()).await {
+                    if let Err(failure) =
+                        lane.bury(&self.shared.node, leg.partition, &error.to_string()).await
+                    {
                         throttled!(Warn, "{lane}: cannot write a dead letter: {failure}");
                     }
                     lane.report_failure(&error);

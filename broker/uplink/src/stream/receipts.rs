@@ -31,7 +31,9 @@ impl Receipts {
     pub fn add(&mut self, mut receipt: Receipt) {
         let Receipt { partition, reign, .. } = receipt;
         receipt.number = self.latest(partition).map_or(0, |last| last.number.wrapping_add(1));
-        let is_kept = |old: u32| STEPS.iter().any(|&step| old.is_multiple_of(step) && receipt.number.wrapping_sub(old) < 2 * step);
+        let is_kept = |old: u32| {
+            STEPS.iter().any(|&step| old.is_multiple_of(step) && receipt.number.wrapping_sub(old) < 2 * step)
+        };
         self.list.retain(|old| old.partition != partition || is_kept(old.number));
         self.list.push(receipt);
         if self.list.len() > MAX_RECEIPTS {
@@ -54,7 +56,8 @@ impl Receipts {
 
     /// The latest receipt of each partition that is in doubt.
     pub fn doubted(&self) -> impl Iterator<Item = &Receipt> {
-        let is_doubted = |receipt: &&Receipt| self.trusted.iter().all(|(trusted, _)| *trusted != receipt.partition);
+        let is_doubted =
+            |receipt: &&Receipt| self.trusted.iter().all(|(trusted, _)| *trusted != receipt.partition);
         self.list.iter().filter(is_doubted).filter(|receipt| self.latest(receipt.partition) == Some(receipt))
     }
 

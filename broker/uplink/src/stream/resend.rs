@@ -48,7 +48,10 @@ impl Stream {
     /// Sends again from `offset`, which is below [`Stream::owed_from`].
     pub fn rewind(&mut self, offset: Offset) {
         self.restart_at(offset);
-        self.kept = self.kept.map(|kept| Kept { to: kept.to.min(offset.0), ..kept }).filter(|kept| kept.from < kept.to);
+        self.kept = self
+            .kept
+            .map(|kept| Kept { to: kept.to.min(offset.0), ..kept })
+            .filter(|kept| kept.from < kept.to);
     }
 
     /// Gives up the legs. All that may have been sent before goes marked.

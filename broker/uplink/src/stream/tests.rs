@@ -11,7 +11,7 @@ use world::{Faults, World};
 use super::inquiry::STRAY_LIFE;
 use super::{Offset, Outcome};
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 10_000;
 
 #[test]
 fn every_record_arrives_once_in_order_through_faults() {
@@ -27,13 +27,25 @@ fn every_record_arrives_once_in_order_through_faults() {
 #[test]
 fn without_evidence_nothing_is_lost_and_every_repeat_is_marked() {
     let mut runs_with_repeats = 0;
-    for seed in 0..SEEDS {
+    for seed in 0..SEEDS / 4 {
         let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::EvidenceLost);
         world.finish();
         assert_eq!(world.verdict(true), Ok(()), "seed {seed}");
         runs_with_repeats += u32::from(world.verdict(false).is_err());
     }
     assert!(runs_with_repeats > 0, "the faults never destroyed evidence that mattered");
+}
+
+#[test]
+fn what_the_centre_loses_is_sent_again() {
+    let mut runs_with_resends = 0;
+    for seed in 0..SEEDS / 4 {
+        let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::Truncation);
+        world.finish();
+        assert_eq!(world.verdict(true), Ok(()), "seed {seed}");
+        runs_with_resends += u32::from(world.stream.marked_batches() > 0);
+    }
+    assert!(runs_with_resends > 0, "the faults never lost a record");
 }
 
 #[test]

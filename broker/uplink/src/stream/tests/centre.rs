@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use dormouse_base::{Offset, ProducerId};
 use dormouse_net::client::KnownProducer;
 
+use crate::position::Receipt;
 use crate::stream::{Answer, Header, Outcome, Question};
 
 pub const EXPIRY_MS: i64 = 24 * 60 * 60 * 1000;
@@ -30,6 +31,8 @@ pub struct Partition {
     pub max_records: Option<usize>,
     pub rejected_record: Option<i64>,
     pub unreadable: bool,
+    /// Where each epoch after the first begins.
+    epoch_starts: Vec<i64>,
     producers: BTreeMap<i64, Batch>,
 }
 
@@ -46,14 +49,19 @@ impl Partition {
             return Outcome::Invalid;
         }
         match self.producers.get(&batch.producer_id) {
-            Some(last) if (last.epoch, last.records.len()) == (batch.epoch, batch.records.len()) => {}
-            Some(last) if last.epoch >= batch.epoch => return Outcome::Fenced,
+            Some(last) if (last.epoch, last.records.len()) == (batch.epoch, batch.records.len()) => {
+                let is_original =
+                    |old: &Batch| (old.producer_id, old.epoch) == (batch.producer_id, batch.epoch);
+                Outcome::Stored(Offset(self.log.iter().rfind(|(_, old)| is_original(old)).unwrap().0))
+            }
+            Some(last) if last.epoch >= batch.epoch => Outcome::Fenced,
             _ => {
                 self.producers.insert(batch.producer_id, batch.clone());
-                self.log.push((self.end(), batch));
+                let base = self.end();
+                self.log.push((base, batch));
+                Outcome::Stored(Offset(base))
             }
         }
-        Outcome::Stored
     }
 
     pub fn replicate(&mut self) {
@@ -69,7 +77,26 @@ impl Partition {
     pub fn fail_over(&mut self) {
         self.leader_epoch += 1;
         self.log.retain(|(base, _)| *base < self.high_watermark);
+        let end = self.end();
+        self.epoch_starts.push(end);
+        self.epoch_starts.iter_mut().for_each(|start| *start = end.min(*start));
         self.producers = self.log.iter().map(|(_, batch)| (batch.producer_id, batch.clone())).collect();
+    }
+
+    /// A replica that lacks the last `batches` takes over, though they were acknowledged.
+    pub fn lose(&mut self, batches: usize) {
+        self.log.truncate(self.log.len().saturating_sub(batches));
+        self.high_watermark = self.high_watermark.min(self.end());
+        self.fail_over();
+    }
+
+    /// What an audit concludes.
+    pub fn has_lost(&self, receipt: &Receipt) -> bool {
+        let epoch_end = self.epoch_starts.get(receipt.reign as usize).copied().unwrap_or(self.end());
+        let found = self.log.iter().rfind(|(base, _)| *base <= receipt.offset);
+        let is_other =
+            receipt.producer_id.is_none_or(|id| found.is_some_and(|(_, batch)| batch.producer_id != id));
+        epoch_end <= receipt.offset && (self.end() <= receipt.offset || is_other)
     }
 
     pub fn answer(&self, question: Question, wall_clock_ms: i64) -> Answer {

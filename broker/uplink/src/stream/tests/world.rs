@@ -1,6 +1,7 @@
 //! Drives a [`Stream`] against the model centre, on virtual time, through seeded faults.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use dormouse_base::{LeaderEpoch, Offset, ProducerId};
@@ -8,7 +9,7 @@ use fastrand::Rng;
 use uuid::Uuid;
 
 use super::centre::{Batch, EXPIRY_MS, Partition};
-use crate::position::{Destination, Intent, Placement, Position};
+use crate::position::{Destination, Intent, Placement, Position, decode, encode};
 use crate::stream::inquiry::STRAY_LIFE;
 use crate::stream::{Need, Outcome, Stream};
 
@@ -20,6 +21,8 @@ pub enum Faults {
     Survivable,
     /// Also retention and lost rights at the centre.
     EvidenceLost,
+    /// Also elections that lose acknowledged records.
+    Truncation,
 }
 
 pub struct World {
@@ -32,7 +35,7 @@ pub struct World {
     source: Vec<(i32, i64)>,
     disk: Vec<u8>,
     /// The leader epochs in the gateway's metadata.
-    reigns: Vec<LeaderEpoch>,
+    reigns: Rc<[LeaderEpoch]>,
     /// Requests still on their way, with the time at which they arrive.
     strays: Vec<(Duration, usize, Batch)>,
     next_producer_id: i64,
@@ -59,8 +62,8 @@ impl World {
             faults,
             elapsed: Duration::ZERO,
             topic_id: Uuid::nil(),
-            disk: Position::default().encode(),
-            reigns: Vec::new(),
+            disk: encode(&Position::default()),
+            reigns: Rc::default(),
             strays: Vec::new(),
             next_producer_id: 0,
             began: Instant::now(),
@@ -84,16 +87,19 @@ impl World {
 
     pub fn refresh(&mut self) {
         self.reigns = self.centre.iter().map(|partition| LeaderEpoch(partition.leader_epoch)).collect();
-        self.stream.aim(&Destination { cluster_id: "centre".into(), topic_id: self.topic_id }, &self.reigns);
+        self.stream.aim(
+            &Destination { cluster_id: "centre".into(), topic: "t".into(), topic_id: self.topic_id },
+            &self.reigns,
+        );
     }
 
     fn save(&mut self) {
-        self.disk = self.stream.position().encode();
+        self.disk = encode(&self.stream.position());
         self.stream.saved();
     }
 
     pub fn reboot(&mut self) {
-        self.stream = Stream::restore(Position::decode(&self.disk).unwrap(), self.rng.fork());
+        self.stream = Stream::restore(decode(&self.disk).unwrap(), self.rng.fork());
         self.refresh();
     }
 
@@ -118,6 +124,11 @@ impl World {
         }
         if self.fault(3) {
             self.centre[at].fail_over();
+        }
+        if self.faults == Faults::Truncation && self.fault(2) {
+            self.centre[at].lose(self.rng.usize(1..8));
+            // The broker that had them is gone, and the connection with it.
+            self.refresh();
         }
         if self.fault(5) {
             self.refresh();
@@ -164,10 +175,11 @@ impl World {
             to: end,
             end,
             oldest_timestamp_ms,
+            corrections: 0,
             marked: span.marked,
             ticket: None,
         });
-        self.stream.begin(Offset(end), intents);
+        self.stream.begin("g".into(), Offset(end), intents);
     }
 
     pub fn batch(&self, intent: &Intent) -> Batch {
@@ -185,9 +197,7 @@ impl World {
 
     fn send(&mut self, intent: &Intent) -> Outcome {
         let (at, batch) = (intent.partition as usize, self.batch(intent));
-        if batch.records.is_empty() {
-            return Outcome::Stored;
-        } else if self.fault(5) {
+        if self.fault(5) {
             return Outcome::NotStored;
         } else if self.fault(10) {
             return Outcome::Unanswered;
@@ -205,12 +215,29 @@ impl World {
         outcome
     }
 
+    fn audit(&mut self) {
+        let Some(receipt) = self.stream.audits(self.now()).next().copied() else { return };
+        let at = receipt.partition as usize;
+        if self.fault(5) || self.reigns[at].0 != self.centre[at].leader_epoch {
+            self.stream.audit_failed(self.now());
+            self.refresh();
+        } else if self.centre[at].has_lost(&receipt) {
+            self.stream.revoke(receipt.partition, Offset(0));
+        } else {
+            self.stream.confirm(receipt.partition, self.reigns[at]);
+        }
+    }
+
     /// Meets one need of one leg. Returns `false` once everything is delivered.
     pub fn step(&mut self) -> bool {
         self.pass(Duration::from_millis(20));
         self.disturb();
-        self.plan();
         let now = self.now();
+        if self.stream.audit_due(now).is_some() {
+            self.audit();
+            return true;
+        }
+        self.plan();
         let needs: Vec<_> = self.stream.needs(now).map(|(intent, need)| (intent.clone(), need)).collect();
         let Some((intent, need)) = self.rng.choice(needs) else { return false };
         let at = intent.partition as usize;
@@ -224,6 +251,7 @@ impl World {
                 self.stream.issue_tickets(now, |at| Some(Offset(self.centre[at as usize].high_watermark)));
             }
             Need::Save => self.save(),
+            Need::Send if self.batch(&intent).records.is_empty() => self.stream.pass_over(intent.partition),
             Need::Send => {
                 let outcome = self.send(&intent);
                 self.stream.sent(intent.partition, outcome, now);
