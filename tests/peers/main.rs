@@ -2,6 +2,7 @@
 
 mod clients;
 mod compatibility;
+mod faults;
 mod main_job;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

@@ -3,6 +3,7 @@
 mod bad_requests;
 mod commands;
 mod lifecycle;
+mod routes;
 mod settings;
 mod uplink;
 

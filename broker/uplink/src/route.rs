@@ -267,6 +267,7 @@ impl Route {
         // A broker that hung up may have restarted, and lost records.
         if self.centre.client.drop_dead_connections().await {
             self.centre.expire();
+            self.lanes.iter_mut().for_each(|lane| lane.stream.doubt_receipts());
         }
         if !self.centre.is_stale(now) {
             return true;

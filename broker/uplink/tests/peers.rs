@@ -1,17 +1,21 @@
 //! The uplink against Apache Kafka, where its rules for producers, retention and rejections are the real ones.
 
-use dormouse_base::wall_clock_ms;
+use dormouse_base::{Offset, wall_clock_ms};
 use dormouse_harness::{Client, Kafka, Link, PATIENCE, Record};
 use dormouse_net::client::NewTopic;
-use dormouse_node::{Config, Node, Topic};
-use dormouse_records::{BatchBuilder, Codec, partition_for_key};
+use dormouse_node::{Config, DEAD_LETTERS, Node, Topic};
+use dormouse_records::{Batch, BatchBuilder, Codec, partition_for_key};
 use dormouse_storage::SimDisk;
+use dormouse_uplink::Uplink;
 use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::{DeleteRecordsRequest, TopicName};
 use smol::{LocalExecutor, Task, Timer};
 
 /// In 2015, so that Kafka forgets the producer at its next sweep.
 const LONG_AGO_MS: i64 = 1_423_000_000_000;
+
+/// The dead letters' share of the disk.
+const SHARE_BYTES: usize = 2 << 20;
 
 struct Site<'a> {
     executor: &'a LocalExecutor<'static>,
@@ -22,9 +26,9 @@ struct Site<'a> {
 impl Site<'_> {
     /// Dropping the task stops the uplink as a kill would.
     fn start_uplink(&self) -> Task<()> {
-        let uplink =
-            dormouse_uplink::run(self.node.clone(), self.link().address().to_string().parse().unwrap());
-        self.executor.spawn(async { panic!("{:?}", uplink.await) })
+        let route = format!(r#"{{"upstream": "{}", "clock-wait": "0s"}}"#, self.link().address());
+        let uplink = Uplink::open(self.node.clone(), vec![serde_json::from_str(&route).unwrap()]);
+        self.executor.spawn(async { panic!("{:?}", uplink.await.unwrap().run().await) })
     }
 
     fn link(&self) -> &Link {
@@ -156,15 +160,54 @@ async fn keys_fan_out_in_batches_that_the_centre_takes(site: &Site<'_>) {
     uplink.cancel().await;
 }
 
-async fn a_rejected_record_holds_only_its_own_partition(site: &Site<'_>) {
-    site.write("held", LONG_AGO_MS, &[(None, "one"), (None, "two")]).await;
-    site.write("held", wall_clock_ms() + 86_400_000, &[(None, "tomorrow")]).await;
-    let held = site.write("held", LONG_AGO_MS, &[(None, "behind it")]).await;
+async fn a_rejected_record_becomes_a_dead_letter(site: &Site<'_>) {
+    site.write("dated", LONG_AGO_MS, &[(None, "one"), (None, "two")]).await;
+    site.write("dated", wall_clock_ms() + 86_400_000, &[(Some("key"), "tomorrow")]).await;
     let uplink = site.start_uplink();
-    until("the records before it arrive", || owed(&held) == 2).await;
+    site.mirror("dated", LONG_AGO_MS, &[(None, "behind it")]).await;
+    assert_eq!(site.centre().values("dated"), ["one", "two", "behind it"]);
+
+    let letters = site.node.topic(DEAD_LETTERS).unwrap().partitions()[0].clone();
+    assert_eq!(letters.high_watermark(), Offset(1));
+    let batches = site.node.read(&letters, Offset(0), 1).await.unwrap();
+    let mut records = Batch::first(&batches).unwrap().records().unwrap();
+    let letter = records.next_record().unwrap().unwrap();
+    assert_eq!((letter.key, letter.value), (Some(&b"key"[..]), Some(&b"tomorrow"[..])));
+    let (_, reason) = letter.headers.into_iter().find(|(name, _)| name == b"dormouse.reason").unwrap();
+    assert!(
+        str::from_utf8(reason.unwrap()).unwrap().contains("offset 2: the broker answered InvalidTimestamp")
+    );
+    uplink.cancel().await;
+}
+
+async fn full_dead_letters_hold_only_the_partition_at_fault(site: &Site<'_>) {
+    site.create_at_centre("bulky", 1, &[("max.message.bytes", "400"), ("retention.ms", "-1")]).await;
+    let large = "x".repeat(SHARE_BYTES * 3 / 8);
+    for _ in 0..4 {
+        site.write("bulky", LONG_AGO_MS, &[(None, &large)]).await;
+    }
+    let bulky = site.write("bulky", LONG_AGO_MS, &[(None, "small")]).await;
+    let uplink = site.start_uplink();
+    until("three are dead letters", || owed(&bulky) == 2).await;
     site.mirror("free", LONG_AGO_MS, &[(None, "flows")]).await;
-    assert_eq!(site.centre().values("held"), ["one", "two"]);
-    assert_eq!(owed(&held), 2);
+    assert_eq!(owed(&bulky), 2);
+
+    site.node.delete_topic(site.node.topic(DEAD_LETTERS).unwrap(), true).await.unwrap();
+    until("the rest has gone", || owed(&bulky) == 0).await;
+    assert_eq!(site.centre().values("bulky"), ["small"]);
+    assert_eq!(site.node.dead_letters().await.unwrap().records, 1);
+    uplink.cancel().await;
+}
+
+async fn records_too_old_for_their_topic_are_kept(site: &Site<'_>) {
+    site.create_at_centre("weekly", 1, &[]).await;
+    let uplink = site.start_uplink();
+    site.mirror("weekly", wall_clock_ms(), &[(None, "fresh")]).await;
+    site.write("weekly", LONG_AGO_MS, &[(None, "late")]).await;
+    let weekly = site.write("weekly", wall_clock_ms(), &[(None, "fresh again")]).await;
+    until("all are sent", || site.centre().end_offset("weekly", 0) == Ok(3)).await;
+    site.mirror("free", LONG_AGO_MS, &[(None, "a later round")]).await;
+    assert_eq!(owed(&weekly), 2);
     uplink.cancel().await;
 }
 
@@ -174,7 +217,7 @@ fn records_arrive_once_whatever_kafka_forgets_or_rejects() {
     let kafka = Kafka::start_in(&std::env::temp_dir(), &["producer.id.expiration.check.interval.ms=100"]);
     let executor = LocalExecutor::new();
     smol::block_on(executor.run(async {
-        let config = Config { mirrored: true, ..Config::default() };
+        let config = Config { mirrored: true, disk_bytes: 32 * SHARE_BYTES as u64, ..Config::default() };
         let node = Node::open(SimDisk::new(1).mount(), config, &executor).await.unwrap();
         let site = Site { executor: &executor, kafka: &kafka, node };
         a_batch_in_doubt_is_found(&site, "listed", wall_clock_ms(), false).await;
@@ -183,7 +226,9 @@ fn records_arrive_once_whatever_kafka_forgets_or_rejects() {
         a_batch_in_doubt_is_found(&site, "forgotten-after-a-restart", LONG_AGO_MS, true).await;
         a_batch_whose_evidence_expired_is_resent_marked(&site).await;
         keys_fan_out_in_batches_that_the_centre_takes(&site).await;
-        a_rejected_record_holds_only_its_own_partition(&site).await;
+        a_rejected_record_becomes_a_dead_letter(&site).await;
+        full_dead_letters_hold_only_the_partition_at_fault(&site).await;
+        records_too_old_for_their_topic_are_kept(&site).await;
         site.node.stop().await.unwrap();
     }));
 }

@@ -150,6 +150,16 @@ impl Client {
         answer.error_code.err().map_or(Ok(answer.offset), Err)
     }
 
+    /// The sum of the end offsets of a topic's first `partitions`.
+    pub fn total_records(&mut self, topic: &str, partitions: i32) -> i64 {
+        let latest = |index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(-1);
+        let topic = ListOffsetsTopic::default()
+            .with_name(name(topic))
+            .with_partitions((0..partitions).map(latest).collect());
+        let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
+        self.call(&request, 6).topics[0].partitions.iter().map(|answer| answer.offset.max(0)).sum()
+    }
+
     /// One fetch from these partitions and offsets. Each partition's bytes may end with part of a batch.
     pub fn fetch(
         &mut self,

@@ -30,6 +30,17 @@ fn java(options: &[&str], class: &str) -> Command {
     command
 }
 
+pub(crate) fn format_storage(properties: &Path) {
+    let mut format = java_tool("kafka.tools.StorageTool");
+    run(format.args(["format", "--cluster-id", "dormouseTestCentre000A", "--config"]).arg(properties), "")
+        .success();
+}
+
+pub(crate) fn spawn_node(properties: &Path) -> Process {
+    let options = ["-Xmx1g", "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info"];
+    Process::spawn(java(&options, "kafka.Kafka").arg(properties), "")
+}
+
 /// A Kafka cluster of one node.
 ///
 /// Clients go wherever a broker's metadata sends them, so it has two listeners: one that advertises itself,
@@ -73,11 +84,8 @@ impl Kafka {
         let file = folder.path().join("server.properties");
         fs::write(&file, properties.join("\n")).unwrap();
 
-        let mut format = java_tool("kafka.tools.StorageTool");
-        run(format.args(["format", "--cluster-id", "dormouseTestCentre000A", "--config"]).arg(&file), "")
-            .success();
-        let options = ["-Xmx1g", "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info"];
-        let mut process = Process::spawn(java(&options, "kafka.Kafka").arg(&file), "");
+        format_storage(&file);
+        let mut process = spawn_node(&file);
         process.wait_for_log("Kafka Server started");
         let [direct_port, other_ports @ ..] = ports;
         Self { process, link, direct_port, _other_ports: other_ports, _folder: folder }

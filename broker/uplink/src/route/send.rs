@@ -1,5 +1,6 @@
 //! Builds a round's batches, makes their intents durable, and sends them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -152,13 +153,38 @@ impl Route {
         let needs_ticket = |route: &Self, leg: &LegId| matches!(route.leg(*leg), Some((_, Need::Ticket)));
         let lacks_floor =
             |leg: &LegId| self.centre.floor(&self.lanes[leg.lane].remote, leg.partition).is_none();
-        let floorless: Vec<_> =
+        let mut floorless: Vec<_> =
             legs.iter().copied().filter(|leg| needs_ticket(self, leg) && lacks_floor(leg)).collect();
+        // A round trip that is made anyway also serves the lanes that wait for a later round.
+        let waiting: Vec<_> = (self.open_lanes(Instant::now()).filter(|(_, lane)| lane.span().is_some()))
+            .filter_map(|(at, lane)| {
+                let partitions = self.centre.upstream(&lane.remote)?.reigns.len() as i32;
+                Some(LegId { lane: at, partition: lane.partition.index() % partitions })
+            })
+            .collect();
+        if !floorless.is_empty() {
+            floorless.extend(waiting.iter().copied().filter(lacks_floor));
+        }
+        let mut asked = HashSet::new();
+        let (floorless, sharing): (Vec<_>, Vec<_>) = floorless
+            .into_iter()
+            .partition(|leg| asked.insert((&self.lanes[leg.lane].remote, leg.partition)));
         let floors = self.centre.client.offsets(&self.targets(&floorless), OffsetQuery::HighWatermark).await;
         for (leg, floor) in floorless.into_iter().zip(floors) {
             match floor {
                 Ok(floor) => self.centre.set_floor(&self.lanes[leg.lane].remote, leg.partition, floor),
-                Err(error) => self.fail(leg, &error),
+                Err(error) => {
+                    let alike = sharing.iter().filter(|it| {
+                        it.partition == leg.partition
+                            && self.lanes[it.lane].remote == self.lanes[leg.lane].remote
+                    });
+                    alike
+                        .copied()
+                        .chain([leg])
+                        .collect::<Vec<_>>()
+                        .into_iter()
+                        .for_each(|leg| self.fail(leg, &error));
+                }
             }
         }
 
@@ -166,6 +192,11 @@ impl Route {
             |leg: &&LegId| needs_ticket(self, leg) && !self.lanes[leg.lane].stream.has_producer();
         let mut lanes: Vec<_> = legs.iter().filter(lacks_producer).map(|leg| leg.lane).collect();
         lanes.dedup();
+        if !lanes.is_empty() {
+            lanes.extend(
+                waiting.iter().map(|leg| leg.lane).filter(|lane| !self.lanes[*lane].stream.has_producer()),
+            );
+        }
         let (ids, failure) = self.centre.client.new_producer_ids(lanes.len()).await;
         lanes.into_iter().zip(ids).for_each(|(lane, id)| self.lanes[lane].stream.set_producer(id));
         for leg in legs {

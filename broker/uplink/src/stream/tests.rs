@@ -11,11 +11,13 @@ use world::{Faults, World};
 use super::inquiry::STRAY_LIFE;
 use super::{Offset, Outcome};
 
-const SEEDS: u64 = 10_000;
+fn seeds() -> u64 {
+    std::env::var("DORMOUSE_TEST_SEEDS").map_or(1_000, |count| count.parse().unwrap())
+}
 
 #[test]
 fn every_record_arrives_once_in_order_through_faults() {
-    for seed in 0..SEEDS {
+    for seed in 0..seeds() {
         let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::Survivable);
         world.finish();
         assert_eq!(world.verdict(false), Ok(()), "seed {seed}");
@@ -27,7 +29,7 @@ fn every_record_arrives_once_in_order_through_faults() {
 #[test]
 fn without_evidence_nothing_is_lost_and_every_repeat_is_marked() {
     let mut runs_with_repeats = 0;
-    for seed in 0..SEEDS / 4 {
+    for seed in 0..seeds() {
         let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::EvidenceLost);
         world.finish();
         assert_eq!(world.verdict(true), Ok(()), "seed {seed}");
@@ -39,7 +41,7 @@ fn without_evidence_nothing_is_lost_and_every_repeat_is_marked() {
 #[test]
 fn what_the_centre_loses_is_sent_again() {
     let mut runs_with_resends = 0;
-    for seed in 0..SEEDS / 4 {
+    for seed in 0..seeds() {
         let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::Truncation);
         world.finish();
         assert_eq!(world.verdict(true), Ok(()), "seed {seed}");

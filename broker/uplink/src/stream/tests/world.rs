@@ -299,7 +299,13 @@ impl World {
             }
             let expected =
                 (0..self.source.len() as i64).filter(|record| self.source[*record as usize].0 == at as i32);
-            if !expected.eq(seen.iter().map(|(record, _)| *record)) {
+            // A stray can land just after a loss, ahead of the resend. It is then repeated in its place.
+            let mut log = partition.log.iter().flat_map(|(_, batch)| &batch.records);
+            let is_in_order = match self.faults {
+                Faults::Truncation => expected.into_iter().all(|record| log.any(|found| *found == record)),
+                _ => expected.eq(seen.iter().map(|(record, _)| *record)),
+            };
+            if !is_in_order {
                 return Err(format!("partition {at} has lost or reordered records: {seen:?}"));
             }
         }
