@@ -51,7 +51,7 @@ pub struct Kafka {
     link: Link,
     direct_port: Port,
     _other_ports: [Port; 2],
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Kafka {
@@ -88,7 +88,7 @@ impl Kafka {
         let mut process = spawn_node(&file);
         process.wait_for_log("Kafka Server started");
         let [direct_port, other_ports @ ..] = ports;
-        Self { process, link, direct_port, _other_ports: other_ports, _folder: folder }
+        Self { process, link, direct_port, _other_ports: other_ports, folder }
     }
 
     /// The address for clients that no outage should touch.
@@ -99,6 +99,11 @@ impl Kafka {
     /// The way in for clients that should suffer outages.
     pub fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// The folder that holds its data.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     /// The running process.

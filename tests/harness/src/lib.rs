@@ -15,6 +15,7 @@ mod port;
 mod process;
 mod readings;
 mod sensors;
+mod usage;
 mod wait;
 
 pub use batch::{Producer, Record};
@@ -28,4 +29,5 @@ pub use outages::Outages;
 pub use port::Port;
 pub use process::{Outcome, Process, run};
 pub use readings::Reading;
+pub use usage::{folder_bytes, memory_mib};
 pub use wait::{PATIENCE, wait_until};
