@@ -4,6 +4,7 @@ mod bad_requests;
 mod commands;
 mod devices;
 mod lifecycle;
+mod routes;
 mod settings;
 mod uplink;
 

@@ -5,9 +5,12 @@ mod consume;
 mod devices;
 mod produce;
 mod remote;
+mod reset;
 mod serve;
 mod simulate;
+mod status;
 mod topics;
+mod uplink;
 
 use std::process::ExitCode;
 
@@ -27,6 +30,12 @@ enum Command {
     Topics(topics::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
+    /// Show whether a gateway's records are getting through
+    Status(status::Args),
+    /// Send records to the centre again, or stop keeping them
+    Uplink(uplink::Args),
+    /// Erase a stopped gateway's data and identity, to make an image of its card
+    Reset(reset::Args),
     /// Send readings from simulated devices
     Simulate(simulate::Args),
     /// Verify the data folder of a stopped gateway
@@ -45,6 +54,9 @@ pub fn main() -> ExitCode {
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Uplink(args) => uplink::run(args),
+        Command::Reset(args) => reset::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Check(args) => check::run(args),
     };

@@ -1,12 +1,14 @@
 //! The settings that only the configuration file can hold, since each is a list of tables.
 
 use anyhow::{Context, Result, bail, ensure};
+use dormouse_uplink::RouteSettings;
 use serde::de::DeserializeOwned;
 
 /// Every `[[name]]` of the file.
 #[derive(Default)]
 pub struct Tables {
     pub serial: Vec<dormouse_bridge::SerialPort>,
+    pub route: Vec<RouteSettings>,
 }
 
 impl Tables {
@@ -14,6 +16,7 @@ impl Tables {
     pub(super) fn set(&mut self, name: &str, value: toml::Value) -> Result<()> {
         match name {
             "serial" => self.serial = read(name, value)?,
+            "route" => self.route = read(name, value)?,
             _ => bail!("[[{name}]] is not a table of settings", name = name.escape_debug()),
         }
         Ok(())
