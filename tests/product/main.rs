@@ -2,9 +2,11 @@
 
 mod bad_requests;
 mod commands;
+mod devices;
 mod fixture;
 mod kafka_api;
 mod lifecycle;
+mod routes;
 mod settings;
 mod storage;
 mod uplink;

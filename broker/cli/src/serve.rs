@@ -3,6 +3,8 @@
 mod parts;
 mod resident;
 mod settings;
+mod tables;
+mod uplink;
 mod volatile;
 
 use std::net::SocketAddr;
@@ -12,7 +14,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_signal::{Signal, Signals};
-use dormouse_base::Memory;
+use dormouse_base::{Clock, Memory};
+use dormouse_bridge::{Admission, Network};
 use dormouse_net::Listener;
 use dormouse_node::{Config, Node};
 use dormouse_storage::{Folder, Limits};
@@ -28,18 +31,18 @@ pub fn run(args: Args) -> Result<()> {
     let args = args.with_config_file()?;
     let data_dir = args.data_dir()?;
     let in_folder = || format!("cannot use the data folder {data_dir:?}");
-    for address in args.device_listen.0.into_iter().chain([args.listen]) {
-        ensure!(
-            args.allow_anonymous || address.ip().to_canonical().is_loopback(),
-            "anyone who can reach {address} could read, write and delete data, since there is no authentication; \
-             listen on 127.0.0.1, or give --allow-anonymous if that network is trusted"
-        );
-    }
+    ensure!(
+        is_open_to_anyone(&args, args.listen),
+        "anyone who can reach {} could read, write and delete data, since there is no authentication; \
+         listen on 127.0.0.1, or give --allow-anonymous if that network is trusted",
+        args.listen
+    );
     ensure!(
         args.volatile || !volatile::is_in_ram(&data_dir).with_context(in_folder)?,
         "the data folder {data_dir:?} is in RAM, so a power cut would lose acknowledged records; \
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
+    dormouse_uplink::check(&args.routes(), &Memory::new(args.memory))?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
@@ -62,15 +65,18 @@ async fn serve(
     executor: &Rc<LocalExecutor<'static>>,
 ) -> Result<()> {
     let mut signals = Signals::new([Signal::Term, Signal::Int])?;
-    let kafka = bind(args.listen, "--listen")?;
-    let devices = args.device_listen.0.map(|address| bind(address, "--device-listen")).transpose()?;
+    let kafka = Listener::bind(args.listen).with_context(|| cannot_listen(args.listen, "--listen"))?;
+    let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
+    let routes = args.routes();
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
         commit_interval: args.commit_interval,
         default_partitions: args.default_partitions.into(),
         gateway_name: args.gateway_name,
-        mirrored: args.upstream.is_some(),
+        mirrored: !routes.is_empty(),
+        board: args.board_id.or_else(uplink::board_serial),
+        clock: Clock::default(),
     };
     let node = Node::open(Arc::new(folder), config, executor)
         .await
@@ -78,16 +84,14 @@ async fn serve(
     log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
 
     let mut parts = Parts::new(executor);
-    if let Some(listener) = devices {
-        log::info!("listening for devices on {}", listener.local_addr());
-        let (node, executor) = (node.clone(), executor.clone());
-        parts.start("the device listener failed", async move {
-            Err(dormouse_bridge::serve(node, listener, &executor).await)
-        });
+    if let Some(network) = &devices {
+        log::info!("listening for devices on {}", network.local_addr());
     }
-    if let Some(upstream) = args.upstream {
-        parts.start("the uplink cannot go on", dormouse_uplink::run(node.clone(), upstream));
-    }
+    let (bridge_node, bridge_executor) = (node.clone(), executor.clone());
+    parts.start("the device listener failed", async move {
+        Err(dormouse_bridge::serve(bridge_node, devices, args.tables.serial, &bridge_executor).await)
+    });
+    let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
     log::info!("listening for Kafka clients on {}", kafka.local_addr());
     let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
     parts.start("the Kafka listener failed", async move {
@@ -109,7 +113,18 @@ async fn serve(
     Ok(())
 }
 
-fn bind(address: SocketAddr, flag: &str) -> Result<Listener> {
-    Listener::bind(address)
-        .with_context(|| format!("cannot listen on {address}; choose another address with {flag}"))
+fn is_open_to_anyone(args: &Args, address: SocketAddr) -> bool {
+    args.allow_anonymous || address.ip().to_canonical().is_loopback()
+}
+
+fn bind_for_devices(args: &Args, address: SocketAddr) -> Result<Network> {
+    let admission = if is_open_to_anyone(args, address) { Admission::Anyone } else { Admission::KeysOnly };
+    if admission == Admission::KeysOnly {
+        log::info!("devices need a key to send to {address}; `dormouse devices add` gives one");
+    }
+    Network::bind(address, admission).with_context(|| cannot_listen(address, "--device-listen"))
+}
+
+fn cannot_listen(address: SocketAddr, flag: &str) -> String {
+    format!("cannot listen on {address}; choose another address with {flag}")
 }

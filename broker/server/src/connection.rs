@@ -71,12 +71,13 @@ impl Connection {
         while input.next_request().await? {
             let head = Head::read(&mut input).await?;
             let allowance_bytes = head.allowance_bytes(input.left_bytes())?;
-            self.wait_for_answers(if head.key == ApiKey::Produce { MAX_UNANSWERED - 1 } else { 0 }).await;
+            self.wait_for_answers(if head.key == Some(ApiKey::Produce) { MAX_UNANSWERED - 1 } else { 0 })
+                .await;
             // A peer that only announces a request gets no memory for it.
             input.want(input.left_bytes()).await?;
             input.grant = Some(self.node.memory().for_request(allowance_bytes).await);
             // Handlers are boxed, so that an idle connection does not have room for them.
-            if head.key == ApiKey::Produce {
+            if head.key == Some(ApiKey::Produce) {
                 if let Some(produced) = Box::pin(produce::read(self, head, &mut input)).await? {
                     self.waiting.borrow_mut().push_back(produced);
                     self.unanswered.set(self.unanswered.get() + 1);

@@ -23,6 +23,12 @@ impl Ticket {
     }
 }
 
+impl From<&[u8; 24]> for Ticket {
+    fn from(bytes: &[u8; 24]) -> Self {
+        Self(*bytes)
+    }
+}
+
 /// A device introduces itself, to open a session or to carry one on over this link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello<'a> {
@@ -58,26 +64,42 @@ impl<'a> Hello<'a> {
     /// Writes the frame, and returns the salt that its answer will have.
     pub fn write(&self, out: &mut FrameWriter) -> u32 {
         out.delimit();
-        out.bytes(&[HELLO, VERSION]);
-        out.u32(self.boot);
-        out.u32(self.attempt);
-        match &self.resume {
-            None => out.byte(0),
-            Some(resume) => {
-                out.byte(1 + u8::from(resume.in_doubt));
-                out.bytes(&resume.ticket.0);
-                out.u32(resume.first);
-            }
-        }
-        for field in [self.device.as_bytes(), self.topic.as_bytes(), self.schema] {
-            out.prefixed(field);
-        }
+        let resume = self.resume.as_ref().map(|resume| (&resume.ticket, resume.first, resume.in_doubt));
+        Self::begin(out, self.boot, self.attempt, resume);
+        Self::describe(out, self.device, self.topic, self.schema);
         out.finish(0)
     }
 
+    /// The first half of the body. A session writes it from its own fields, which saves copying them.
+    pub(crate) fn begin(
+        out: &mut FrameWriter,
+        boot: u32,
+        attempt: u32,
+        resume: Option<(&Ticket, u32, bool)>,
+    ) {
+        out.bytes(&[HELLO, VERSION]);
+        out.u32(boot);
+        out.u32(attempt);
+        match resume {
+            None => out.byte(0),
+            Some((ticket, first, in_doubt)) => {
+                out.byte(1 + u8::from(in_doubt));
+                out.bytes(&ticket.0);
+                out.u32(first);
+            }
+        }
+    }
+
+    /// The second half.
+    pub(crate) fn describe(out: &mut FrameWriter, device: &str, topic: &str, schema: &[u8]) {
+        out.prefixed(device.as_bytes());
+        out.prefixed(topic.as_bytes());
+        out.prefixed(schema);
+    }
+
     /// Returns `None` unless `frame` is an intact greeting.
-    pub fn parse(frame: &Frame<'a>) -> Option<Result<Self, Refusal>> {
-        match frame.body {
+    pub fn parse(frame: &'a Frame) -> Option<Result<Self, Refusal>> {
+        match &*frame.body {
             _ if frame.salt != 0 => None,
             [HELLO, VERSION, fields @ ..] => Some(Self::parse_fields(fields).ok_or(Refusal::Malformed)),
             [HELLO, ..] => Some(Err(Refusal::Version)),
@@ -88,10 +110,10 @@ impl<'a> Hello<'a> {
     fn parse_fields(fields: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(fields);
         let (boot, attempt) = (reader.u32()?, reader.u32()?);
-        let resume = match reader.array()? {
+        let resume = match *reader.array()? {
             [0] => None,
             [state @ (1 | 2)] => {
-                Some(Resume { ticket: Ticket(reader.array()?), first: reader.u32()?, in_doubt: state == 2 })
+                Some(Resume { ticket: reader.array()?.into(), first: reader.u32()?, in_doubt: state == 2 })
             }
             _ => return None,
         };
@@ -107,6 +129,8 @@ pub enum Stamp {
     AgeMs(u64),
     /// At this many milliseconds after 1970 began, by the device's own clock.
     UnixMs(u64),
+    /// Before a reset of a device that does not know the date.
+    Unknown,
 }
 
 /// One reading in a frame.
@@ -136,7 +160,7 @@ impl<'a> Readings<'a> {
     }
 
     /// Returns `None` unless `frame` is intact, is of the session with `salt`, and starts near `expected`.
-    pub fn parse(frame: &Frame<'a>, salt: u32, expected: u32) -> Option<Self> {
+    pub fn parse(frame: &'a Frame, salt: u32, expected: u32) -> Option<Self> {
         let (header, entries) = frame.body.split_first_chunk()?;
         let number = frame.salt.wrapping_sub(salt);
         // The header's bits and the distance together leave one number, so all 32 bits are checked.
@@ -158,13 +182,10 @@ impl<'a> Readings<'a> {
         let (clock, ms) = match stamp {
             Stamp::AgeMs(ms) => (0, ms),
             Stamp::UnixMs(ms) => (1, ms),
+            Stamp::Unknown => (2, 0),
         };
         out.varint((payload_bytes << 2 | clock) as u64);
         out.varint(ms);
-    }
-
-    pub(crate) fn finish(out: &mut FrameWriter, salt: u32, number: u32) {
-        out.finish(salt.wrapping_add(number));
     }
 
     fn header(number: u32) -> [u8; 2] {
@@ -180,6 +201,7 @@ impl<'a> Iterator for Readings<'a> {
         let stamp = match header & 3 {
             0 => Stamp::AgeMs(ms),
             1 => Stamp::UnixMs(ms),
+            2 => Stamp::Unknown,
             _ => return None,
         };
         let (payload, rest) = rest.split_at_checked(usize::from(header >> 2))?;
@@ -191,6 +213,7 @@ impl<'a> Iterator for Readings<'a> {
 
 /// Why a gateway turned a greeting down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub enum Refusal {
     /// A reason that this version does not know.
     Other = 0,
@@ -206,6 +229,8 @@ pub enum Refusal {
     Topic = 5,
     /// The type of the readings is malformed, or past a limit.
     Schema = 6,
+    /// The device needs a key, or its key is not the one that the gateway has for its name.
+    Key = 7,
 }
 
 impl Refusal {
@@ -217,6 +242,7 @@ impl Refusal {
             4 => Self::DeviceName,
             5 => Self::Topic,
             6 => Self::Schema,
+            7 => Self::Key,
             _ => Self::Other,
         }
     }
@@ -237,17 +263,18 @@ impl core::fmt::Display for Refusal {
             }
             Self::Topic => "the topic is illegal, reserved or cannot be created",
             Self::Schema => "the type of the readings is not supported",
+            Self::Key => "its key is missing or wrong",
         })
     }
 }
 
-/// What a gateway says to a device.
+/// What a gateway says to a device. Firmware borrows the ticket, as `&[u8; 24]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum Reply<T = Ticket> {
     /// The answer to a greeting: this link now carries the session.
     Welcome {
         /// The session.
-        ticket: Ticket,
+        ticket: T,
         /// Every reading with a lower number is flushed.
         stored: u32,
     },
@@ -270,6 +297,12 @@ pub enum Reply {
 impl Reply {
     /// Writes the frame.
     pub fn write(&self, out: &mut FrameWriter, salt: u32) {
+        self.write_body(out);
+        out.finish(salt);
+    }
+
+    /// Writes the body alone, for an envelope.
+    pub fn write_body(&self, out: &mut FrameWriter) {
         match *self {
             Self::Welcome { ticket, stored } => {
                 out.byte(WELCOME);
@@ -287,14 +320,15 @@ impl Reply {
             }
             Self::Greet => out.byte(GREET),
         }
-        out.finish(salt);
     }
+}
 
+impl<'a, T: From<&'a [u8; 24]>> Reply<T> {
     /// Reads a frame's body; the caller checks its salt. Bytes after the known fields are ignored.
-    pub fn parse(body: &[u8]) -> Option<Self> {
+    pub fn parse(body: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(body);
         Some(match reader.array()? {
-            [WELCOME] => Self::Welcome { ticket: Ticket(reader.array()?), stored: reader.u32()? },
+            [WELCOME] => Self::Welcome { ticket: reader.array()?.into(), stored: reader.u32()? },
             [REFUSED] => Self::Refused(Refusal::from_code(*reader.0.first()?)),
             [ACK] => Self::Ack { stored: reader.u32()? },
             [WAIT] => Self::Wait { ms: reader.u32()? },
@@ -306,14 +340,15 @@ impl Reply {
 
 struct Reader<'a>(&'a [u8]);
 
-impl Reader<'_> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+impl<'a> Reader<'a> {
+    fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
-        Some(*bytes)
+        Some(bytes)
     }
 
+    #[inline(never)]
     fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_le_bytes)
+        self.array().copied().map(u32::from_le_bytes)
     }
 }

@@ -12,7 +12,10 @@ use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, value_parser};
 use dormouse_net::client::Address;
 use dormouse_node::MAX_PARTITIONS;
 use dormouse_storage::Limits;
+use dormouse_uplink::RouteSettings;
 use etcetera::BaseStrategy;
+
+use super::tables::{Tables, is_table, setting_name};
 
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_NAME_BYTES: usize = 255;
@@ -31,7 +34,7 @@ pub struct Args {
     /// The address for Kafka clients
     #[arg(long, env = "DORMOUSE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:9092", value_parser = listen_address)]
     pub listen: SocketAddr,
-    /// The address for devices, or off
+    /// The address for devices, on TCP and UDP, or off
     #[arg(long, env = "DORMOUSE_DEVICE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:9192", value_parser = address_or_off)]
     pub device_listen: AddressOrOff,
     /// The address that Kafka clients are told to use [default: the one that each dialled]
@@ -43,6 +46,12 @@ pub struct Args {
     /// The name in each reading's `gateway` field [default: the host's name and a random suffix]
     #[arg(long, env = "DORMOUSE_GATEWAY_NAME", value_name = "NAME", value_parser = gateway_name)]
     pub gateway_name: Option<String>,
+    /// What tells this board from others with a copy of its card [default: its serial number]
+    #[arg(long, env = "DORMOUSE_BOARD_ID", value_name = "TEXT")]
+    pub board_id: Option<String>,
+    /// How often a status record may go to the centre, or off
+    #[arg(long, env = "DORMOUSE_STATUS_INTERVAL", value_name = "TIME", default_value = "1h", value_parser = interval_or_off)]
+    pub status_interval: IntervalOrOff,
     /// How many partitions a topic gets unless its creator says
     #[arg(long, env = "DORMOUSE_DEFAULT_PARTITIONS", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MAX_PARTITIONS as i64))]
     pub default_partitions: u16,
@@ -61,19 +70,32 @@ pub struct Args {
     /// Use a data folder in RAM, though a power cut then loses everything
     #[arg(long, env = "DORMOUSE_VOLATILE", value_parser = BoolishValueParser::new())]
     pub volatile: bool,
+    #[arg(skip)]
+    pub tables: Tables,
 }
 
 #[derive(Clone, Copy)]
 pub struct AddressOrOff(pub Option<SocketAddr>);
 
+#[derive(Clone, Copy)]
+pub struct IntervalOrOff(pub Option<Duration>);
+
 impl Args {
+    /// The route that `--upstream` makes, and those of the file.
+    pub fn routes(&self) -> Vec<RouteSettings> {
+        self.upstream.clone().map(RouteSettings::to).into_iter().chain(self.tables.route.clone()).collect()
+    }
+
     /// Parses the command line again, with the file's values as the defaults.
     pub fn with_config_file(self) -> Result<Self> {
         warn_of_unknown_variables();
         let Some(path) = &self.config else { return Ok(self) };
-        let command = command_with_defaults(path)
+        let (command, tables) = command_with_defaults(path)
             .with_context(|| format!("cannot use the configuration file {path:?}"))?;
-        Ok(Self::from_arg_matches(&command.try_get_matches_from(std::env::args_os().skip(1))?)?)
+        Ok(Self {
+            tables,
+            ..Self::from_arg_matches(&command.try_get_matches_from(std::env::args_os().skip(1))?)?
+        })
     }
 
     pub fn data_dir(&self) -> Result<PathBuf> {
@@ -89,10 +111,15 @@ fn command() -> clap::Command {
     crate::Command::command().find_subcommand("serve").expect("this is its module").clone()
 }
 
-fn command_with_defaults(path: &Path) -> Result<clap::Command> {
-    let (mut command, mut seen) = (command(), BTreeSet::new());
+fn command_with_defaults(path: &Path) -> Result<(clap::Command, Tables)> {
+    let (mut command, mut tables, mut seen) = (command(), Tables::default(), BTreeSet::new());
     for (key, value) in std::fs::read_to_string(path)?.parse::<toml::Table>()? {
-        let name = key.to_ascii_lowercase().replace('_', "-");
+        let name = setting_name(&key);
+        ensure!(seen.insert(name.clone()), "{key:?} is set twice");
+        if is_table(&value) {
+            tables.set(&name, value)?;
+            continue;
+        }
         let settings =
             || command.get_arguments().filter(|arg| arg.get_env().is_some() && arg.get_id() != "config");
         let Some(setting) = settings().find(|arg| arg.get_long() == Some(&name)).cloned() else {
@@ -101,7 +128,6 @@ fn command_with_defaults(path: &Path) -> Result<clap::Command> {
                 settings().filter_map(Arg::get_long).collect::<Vec<_>>().join(", ")
             );
         };
-        ensure!(seen.insert(name), "{key:?} is set twice");
         let text = match value {
             toml::Value::String(text) => text,
             toml::Value::Integer(number) => number.to_string(),
@@ -111,7 +137,7 @@ fn command_with_defaults(path: &Path) -> Result<clap::Command> {
         parse_alone(&setting, &text).with_context(|| format!("{key:?} has a bad value"))?;
         command = command.mut_arg(setting.get_id(), |arg| arg.default_value(text));
     }
-    Ok(command)
+    Ok((command, tables))
 }
 
 /// Checks a value even if a flag will override it, so that a mistake does not wait in the file.
@@ -144,6 +170,15 @@ fn listen_address(text: &str) -> Result<SocketAddr> {
 
 fn address_or_off(text: &str) -> Result<AddressOrOff> {
     Ok(AddressOrOff(if text.trim().eq_ignore_ascii_case("off") { None } else { Some(listen_address(text)?) }))
+}
+
+fn interval_or_off(text: &str) -> Result<IntervalOrOff> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(IntervalOrOff(None));
+    }
+    let interval = humantime::parse_duration(text.trim())?;
+    ensure!((1..=86_400 * 31).contains(&interval.as_secs()), "it must be from 1s to 31d, or off");
+    Ok(IntervalOrOff(Some(interval)))
 }
 
 fn gateway_name(text: &str) -> Result<String> {

@@ -1,0 +1,84 @@
+//! Runs a fleet of devices against Dormouse, in its own protocol, and against Mosquitto. `docs/devices.md` has the figures.
+
+mod brokers;
+mod fleet;
+#[path = "../meter.rs"]
+mod meter;
+mod mqtt;
+mod native;
+#[path = "../report.rs"]
+mod report;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+use dormouse_harness::{Client, Gateway, Reading, memory_mib};
+
+use crate::brokers::Broker;
+use crate::mqtt::Mosquitto;
+use crate::report::Report;
+
+const TOPIC: &str = "readings";
+const GENERATED_READINGS: usize = 20_000;
+
+/// Runs a fleet of devices against Dormouse and Mosquitto (which tests/install-peers installs).
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --bench devices --")]
+struct Options {
+    /// A JSON Lines file of office readings [default: generated office readings]
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// A folder on the SD card
+    #[arg(long, value_name = "DIR", default_value = env!("CARGO_TARGET_TMPDIR"))]
+    card: PathBuf,
+    /// The workloads to run
+    #[arg(long, value_delimiter = ',', default_value = "udp,tcp,mqtt,crowd")]
+    workloads: Vec<Workload>,
+    /// How many times each is run, in turn with the others and on a new broker
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    repeats: u32,
+    /// The length of a round
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
+    time: Duration,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Workload {
+    /// 200 devices that each send one reading over UDP and wait for its acknowledgement
+    Udp,
+    /// The same over TCP
+    Tcp,
+    /// The same to Mosquitto, at QoS 1
+    Mqtt,
+    /// 10,000 devices that each send a reading a second over UDP
+    Crowd,
+}
+
+fn main() {
+    let Options { data, card, workloads, repeats, time, .. } = Options::parse();
+    let lines = &Reading::lines(data.as_deref(), GENERATED_READINGS);
+    let mut report = Report::default();
+    for &workload in (0..repeats).flat_map(|_| &workloads) {
+        let (name, broker) = &match workload {
+            Workload::Mqtt => ("mosquitto", Broker::Mosquitto(Mosquitto::start_in(&card))),
+            _ => {
+                let gateway = Gateway::new_in(env!("CARGO_BIN_EXE_dormouse"), &card).started();
+                Client::connect(gateway.address()).create_topic(TOPIC, fleet::PARTITIONS);
+                ("dormouse", Broker::Dormouse(gateway))
+            }
+        };
+        let idle_mib = memory_mib(broker.process_id(), "VmRSS");
+        let sample = match workload {
+            Workload::Udp => native::fleet(broker, lines, time, native::udp),
+            Workload::Tcp => native::fleet(broker, lines, time, native::tcp),
+            Workload::Mqtt => mqtt::fleet(broker, lines, time),
+            Workload::Crowd => native::crowd(broker, lines, time),
+        };
+        report.add(format!("{workload:?}").to_lowercase(), name.to_string(), idle_mib, sample);
+    }
+    report.print();
+}
