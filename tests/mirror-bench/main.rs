@@ -32,7 +32,7 @@ struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "one,keyed,many,far-one,far-many,trickle,trickle-keyed"
+        default_value = "one,keyed,metered,many,far-one,far-many,trickle,trickle-keyed"
     )]
     scenarios: Vec<Scenario>,
     /// The mirrors to run them through
@@ -47,7 +47,10 @@ struct Options {
     /// Dormouse's memory budget
     #[arg(long, default_value = "32MiB")]
     memory: String,
-    /// The records in a backlog; a quarter as many go to one partition over a far link
+    /// A further line for MirrorMaker 2's properties
+    #[arg(long, value_name = "NAME=VALUE")]
+    mirror_maker: Vec<String>,
+    /// The records in a backlog; far-one and metered have a quarter as many
     #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = clap::value_parser!(u32).range(500_000..))]
     records: u32,
     /// Passed by `cargo bench`
@@ -61,6 +64,8 @@ enum Scenario {
     One,
     /// The same, with a key on each record
     Keyed,
+    /// One partition without keys, on a route with a quota
+    Metered,
     /// A backlog in 32 partitions
     Many,
     /// One partition, through a 600 ms round trip
@@ -71,6 +76,12 @@ enum Scenario {
     Trickle,
     /// The same, with a key on each record
     TrickleKeyed,
+}
+
+impl Scenario {
+    fn partitions(self) -> i32 {
+        if matches!(self, Self::Many | Self::FarMany) { 32 } else { 1 }
+    }
 }
 
 fn main() {
@@ -84,8 +95,7 @@ fn main() {
     );
     for (number, &scenario) in options.scenarios.iter().enumerate() {
         for &kind in &options.mirrors {
-            let partitions = if matches!(scenario, Scenario::Many | Scenario::FarMany) { 32 } else { 1 };
-            let topic = format!("readings-{number}-{kind:?}");
+            let (topic, partitions) = (format!("readings-{number}-{kind:?}"), scenario.partitions());
             let mut mirror = Mirror::new(kind, &options, edge.as_ref());
             Client::connect(mirror.source()).create_topic(&topic, partitions);
             let mut sink = Client::connect(centre.address());
@@ -93,7 +103,7 @@ fn main() {
             let mut run = Run { scenario, office: &office, centre: &centre, sink, topic, partitions };
             let figures = match scenario {
                 Scenario::Trickle | Scenario::TrickleKeyed => run.trickle(&mut mirror),
-                Scenario::FarOne => run.drain(&mut mirror, options.records as usize / 4),
+                Scenario::FarOne | Scenario::Metered => run.drain(&mut mirror, options.records as usize / 4),
                 _ => run.drain(&mut mirror, options.records as usize),
             };
             println!("| {scenario:?} | {kind:?} | {figures} |");
@@ -115,16 +125,17 @@ impl Run<'_> {
     fn drain(&mut self, mirror: &mut Mirror, records: usize) -> String {
         let records = records / BATCH_RECORDS * BATCH_RECORDS;
         self.fill(mirror.source(), records);
-        mirror.start(self.centre, &self.topic);
+        mirror.start(self.centre, &self.topic, self.scenario);
         let link = self.centre.link();
         wait_until("records arrive", || self.arrived() > 0);
         if matches!(self.scenario, Scenario::FarOne | Scenario::FarMany) {
             link.set_round_trip(Duration::from_millis(600));
         }
         let (first, began) = (self.arrived(), Instant::now());
-        while self.arrived() < records {
-            sleep(Duration::from_millis(40));
-        }
+        wait_until("the backlog has arrived", || {
+            sleep(Duration::from_millis(20));
+            self.arrived() >= records
+        });
         let rate = (records - first) as f64 / began.elapsed().as_secs_f64();
         link.set_round_trip(Duration::ZERO);
         assert_eq!(self.arrived(), records, "some records arrived twice");
@@ -150,7 +161,7 @@ impl Run<'_> {
     }
 
     fn trickle(&mut self, mirror: &mut Mirror) -> String {
-        mirror.start(self.centre, &self.topic);
+        mirror.start(self.centre, &self.topic, self.scenario);
         let (mut client, link) = (Client::connect(mirror.source()), self.centre.link());
         let (mut producer, topic, office) = (client.new_producer(), self.topic.clone(), self.office);
         let is_keyed = self.scenario == Scenario::TrickleKeyed;

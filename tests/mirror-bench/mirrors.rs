@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use clap::ValueEnum;
-use dormouse_harness::{Gateway, Kafka, Link, Process, peer_path};
+use dormouse_harness::{Gateway, Kafka, Link, Process, memory_mib, peer_path};
 use tempfile::NamedTempFile;
 
-use crate::Options;
+use crate::{Options, Scenario};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Kind {
@@ -18,7 +18,7 @@ pub enum Kind {
 
 enum Program {
     Dormouse { gateway: Box<Gateway>, codec: String },
-    MirrorMaker { edge: SocketAddr, process: Option<Process> },
+    MirrorMaker { edge: SocketAddr, settings: String, process: Option<Process> },
 }
 
 pub struct Mirror {
@@ -37,7 +37,11 @@ impl Mirror {
                 let gateway = gateway.with("--memory", &options.memory).started();
                 Program::Dormouse { gateway: gateway.into(), codec: options.codec.clone() }
             }
-            Kind::MirrorMaker => Program::MirrorMaker { edge: edge.unwrap().address(), process: None },
+            Kind::MirrorMaker => Program::MirrorMaker {
+                edge: edge.unwrap().address(),
+                settings: options.mirror_maker.join("\n"),
+                process: None,
+            },
         };
         Self { program, settings, bytes_before: 0 }
     }
@@ -49,20 +53,21 @@ impl Mirror {
         }
     }
 
-    pub fn start(&mut self, centre: &Kafka, topic: &str) {
+    pub fn start(&mut self, centre: &Kafka, topic: &str, scenario: Scenario) {
         let (upstream, path) = (centre.link().address(), self.settings.path());
         self.bytes_before = centre.link().ip_bytes();
         match &mut self.program {
             Program::Dormouse { gateway, codec } => {
+                let quota = if scenario == Scenario::Metered { "quota = '100GB/month'" } else { "" };
                 fs::write(
                     path,
-                    format!("[[route]]\nupstream = '{upstream}'\ncodec = '{codec}'\ndelay = '1s'"),
+                    format!("[[route]]\nupstream = '{upstream}'\ncodec = '{codec}'\ndelay = '1s'\n{quota}"),
                 )
                 .unwrap();
                 gateway.terminate().success();
                 gateway.restart();
             }
-            Program::MirrorMaker { edge, process } => {
+            Program::MirrorMaker { edge, settings, process } => {
                 // The source's alias is new each time, so that no run meets another's state.
                 let flow = format!("{topic}->centre");
                 let mut text = format!(
@@ -84,10 +89,12 @@ impl Mirror {
                 ] {
                     text += &format!("{internal}.replication.factor=1\n");
                 }
-                fs::write(path, text).unwrap();
+                fs::write(path, text + settings).unwrap();
+                // The smaller heap runs out with many partitions.
+                let heap = if scenario.partitions() > 1 { "-Xmx512m" } else { "-Xmx256m" };
                 let mut java = Command::new("java");
                 java.arg("-cp").arg(peer_path("mirror-maker").join("*"));
-                java.args(["-Xmx256m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
+                java.args([heap, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
                 java.arg("org.apache.kafka.connect.mirror.MirrorMaker")
                     .arg(path)
                     .args(["--clusters", "centre"]);
@@ -107,8 +114,6 @@ impl Mirror {
             Program::Dormouse { gateway, .. } => gateway.process(),
             Program::MirrorMaker { process, .. } => process.as_ref().unwrap(),
         };
-        let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+        memory_mib(process.id(), "VmHWM")
     }
 }

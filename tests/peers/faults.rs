@@ -4,12 +4,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
+use std::net::SocketAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use dormouse_base::wall_clock_ms;
 use dormouse_harness::{
-    Client, Gateway, KafkaCluster, Link, dormouse_command, once_in_order, run, wait_until,
+    Client, Flaw, Gateway, KafkaCluster, Link, dormouse_command, once_in_order, run, wait_until,
 };
 use dormouse_records::Codec;
 use fastrand::Rng;
@@ -24,6 +25,10 @@ const LONG_AGO_MS: i64 = 1_423_000_000_000;
 const SHORT_MEMORY: &str = "producer.id.expiration.check.interval.ms=100";
 /// A link is not left in a fault for longer than this, if the uplink has nothing to put on it.
 const LONGEST_FAULT: Duration = Duration::from_millis(400);
+/// Each takes the uplink ten seconds to notice.
+const HALF_OPEN_INTERVAL: u64 = 37;
+/// More traffic than this is a request, and not a late acknowledgement.
+const ACKNOWLEDGEMENTS_BYTES: u64 = 160;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -32,6 +37,10 @@ enum Fault {
     LostResponse,
     Kill,
     KillInDoubt,
+    /// The gateway dies with a request on its way, which arrives after the next start has begun to ask.
+    LateRequest,
+    /// A request is lost, and the connection stays open.
+    HalfOpen,
     BrokerKill,
 }
 
@@ -84,13 +93,14 @@ impl Scene {
     /// Returns whether the fault met traffic.
     fn inject(&mut self, fault: Fault) -> bool {
         match fault {
-            Fault::LostRequest => self.links().for_each(Link::lose_requests),
+            Fault::LateRequest => return self.delay_a_request(),
+            Fault::LostRequest | Fault::HalfOpen => self.links().for_each(Link::lose_requests),
             Fault::LostResponse | Fault::KillInDoubt => self.links().for_each(Link::lose_responses),
             _ => {}
         }
         self.write();
         let has_struck = |link: &Link| match fault {
-            Fault::LostRequest => link.has_lost_a_request(),
+            Fault::LostRequest | Fault::HalfOpen => link.has_lost_a_request(),
             Fault::LostResponse | Fault::KillInDoubt => link.has_lost_a_response(),
             _ => true,
         };
@@ -112,6 +122,9 @@ impl Scene {
                 self.wait_until_delivered();
             }
             (0..self.brokers).for_each(|id| self.kafka.revive(id));
+        } else if fault == Fault::HalfOpen {
+            self.links().for_each(Link::restore);
+            self.wait_until_delivered();
         } else {
             self.links().for_each(Link::cut);
             self.links().for_each(Link::restore);
@@ -122,13 +135,29 @@ impl Scene {
         has_struck
     }
 
-    fn dormouse(&self, arguments: &str, broker: std::net::SocketAddr) -> String {
-        run(dormouse_command(DORMOUSE).args(arguments.split(' ')).arg(format!("--broker={broker}")), "")
-            .success()
+    fn delay_a_request(&mut self) -> bool {
+        self.wait_until_delivered();
+        let traffic = |scene: &Self| scene.links().map(Link::ip_bytes).sum::<u64>();
+        let (before, delay) = (traffic(self), Duration::from_millis(self.random.u64(60..600)));
+        self.links().for_each(|link| link.set_round_trip(2 * delay));
+        self.write();
+        sleep(Duration::from_millis(30));
+        let has_struck = traffic(self) > before + ACKNOWLEDGEMENTS_BYTES;
+        self.gateway.kill();
+        self.links().for_each(|link| link.set_round_trip(Duration::ZERO));
+        self.gateway.restart();
+        self.write();
+        sleep(delay);
+        has_struck
+    }
+
+    /// Each line is `KEY/VALUE`.
+    fn write_at_centre(&self, lines: &str) {
+        dormouse(&format!("produce {TOPIC} --key-separator /"), self.kafka.address(0), lines);
     }
 
     fn wait_until_delivered(&self) {
-        let status = || self.dormouse("status --json", self.gateway.address());
+        let status = || dormouse("status --json", self.gateway.address(), "");
         wait_until("the backlog is gone", || status().contains(r#""backlog_records":0"#));
     }
 
@@ -141,10 +170,19 @@ impl Scene {
 
     fn suffer(mut self, faults: u64, broker_kill_interval: u64) {
         let mut counts = BTreeMap::<_, u64>::new();
-        let kinds = [Fault::Cut, Fault::LostRequest, Fault::LostResponse, Fault::Kill, Fault::KillInDoubt];
+        let kinds = [
+            Fault::Cut,
+            Fault::LostRequest,
+            Fault::LostResponse,
+            Fault::Kill,
+            Fault::KillInDoubt,
+            Fault::LateRequest,
+        ];
         for number in 1..=faults {
             let fault = if number % broker_kill_interval == 0 {
                 Fault::BrokerKill
+            } else if number % HALF_OPEN_INTERVAL == 0 {
+                Fault::HalfOpen
             } else {
                 self.random.choice(kinds).unwrap()
             };
@@ -161,7 +199,27 @@ impl Scene {
         self.wait_until_delivered();
         once_in_order(&by_key(self.sent.clone()), &self.arrived()).unwrap();
         println!("{} records came once and in order through {counts:?}", self.sent.len());
+        self.plant_flaws();
     }
+
+    /// Shows that the check would have noticed.
+    fn plant_flaws(mut self) {
+        let last = self.sent.last().unwrap().clone();
+        self.sent.push(format!("{last} never written"));
+        let outcome = once_in_order(&by_key(self.sent.clone()), &self.arrived()).unwrap_err().to_string();
+        assert_eq!(outcome, format!("lost: {:?}", self.sent.pop().unwrap()));
+
+        self.write_at_centre(&format!("{}/{last}", &last[..1]));
+        assert!(
+            once_in_order(&by_key(self.sent.clone()), &self.arrived())
+                .is_err_and(|flaw| matches!(flaw, Flaw::Repeated(_)))
+        );
+    }
+}
+
+fn dormouse(arguments: &str, broker: SocketAddr, input: &str) -> String {
+    run(dormouse_command(DORMOUSE).args(arguments.split(' ')).arg(format!("--broker={broker}")), input)
+        .success()
 }
 
 fn by_key(mut values: Vec<String>) -> Vec<String> {
@@ -188,26 +246,28 @@ fn three_brokers() {
 fn what_kafka_loses_in_a_power_cut_is_sent_again() {
     let mut scene = Scene::new(1, 1);
     let segment = scene.kafka.folder(0).join(format!("{TOPIC}-0/{:020}.log", 0));
+    // Deep enough to fall between two of the gateway's receipts.
+    let mut deliver = || {
+        for _ in 0..5 {
+            scene.write();
+            scene.wait_until_delivered();
+        }
+    };
+    deliver();
     let flushed_bytes = fs::metadata(&segment).unwrap().len();
-    scene.write();
-    scene.wait_until_delivered();
+    deliver();
     scene.kafka.kill(0);
     OpenOptions::new().write(true).open(segment).unwrap().set_len(flushed_bytes).unwrap();
     scene.kafka.revive(0);
     // Another writer refills the offsets, so that the log's end gives nothing away.
-    let others = "x\n".repeat(4 * KEYS);
-    let mut produce = dormouse_command(DORMOUSE);
-    run(produce.args(["produce", TOPIC, "--broker"]).arg(scene.kafka.address(0).to_string()), others)
-        .success();
+    scene.write_at_centre(&"x/x\n".repeat(4 * KEYS));
     scene.write();
     scene.wait_until_delivered();
 
     let mut arrived = scene.arrived();
     arrived.retain(|value| value != "x");
     assert!(arrived.iter().any(|value| value.contains("dormouse.origin")), "{arrived:?}");
-    let mut values: Vec<_> =
+    let values: Vec<_> =
         arrived.iter().map(|value| value.split("dormouse.origin").next().unwrap().to_owned()).collect();
-    // The first write may have gone as several batches, and the resend can begin inside it.
-    values.dedup();
     once_in_order(&by_key(scene.sent.clone()), &values).unwrap();
 }

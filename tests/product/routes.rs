@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use dormouse_harness::{Client, Gateway, Outcome, Record, run, wait_until};
+use dormouse_harness::{Client, Gateway, Outcome, Port, Record, run, wait_until};
 use dormouse_records::{Codec, partition_for_key};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use crate::storage::fill;
 use crate::{DORMOUSE, dormouse, running_gateway};
 
 /// A gateway with a configuration file.
@@ -200,6 +201,27 @@ fn a_rate_slows_a_backlog_and_priority_goes_ahead_of_it() {
     std::thread::sleep(Duration::from_secs(1));
     // One round may hold twenty seconds' worth.
     assert!(link.ip_bytes() < 2_000 * (began.elapsed().as_secs() + 25), "{}", link.ip_bytes());
+}
+
+#[test]
+fn a_full_disk_has_room_for_priority() {
+    let dead_centre = Port::reserve();
+    let site =
+        Site::new(&format!("disk = '64MiB'\n{}", route(dead_centre.address(), "priority = ['alarms']")));
+    let mut client = Client::connect(site.gateway.address());
+    client.create_topic("bulk", 1);
+    fill(&mut client, "bulk", 1_000).unwrap_err();
+    client.create_topic("alarms", 1);
+    fill(&mut client, "alarms", 30).unwrap();
+}
+
+#[test]
+fn any_of_several_brokers_leads_to_the_centre() {
+    let (dead, centre) = (Port::reserve(), running_gateway());
+    let site = Site::new(&format!("upstream = '{}, {}'", dead.address(), centre.address()));
+    site.write("t", &["found"]);
+    site.wait_until_delivered();
+    assert_eq!(seen(&centre, "t"), ["found"]);
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn contents(folder: &Path) -> Vec<Vec<u8>> {
 }
 
 /// Stores batches of one incompressible record of 200 KB, until there are `count` or one is refused.
-fn fill(client: &mut Client, topic: &str, count: usize) -> Result<(), ResponseError> {
+pub fn fill(client: &mut Client, topic: &str, count: usize) -> Result<(), ResponseError> {
     let mut random = fastrand::Rng::with_seed(1);
     let value: String = (0..200_000).map(|_| char::from(random.u8(..128))).collect();
     let mut producer = client.new_producer();

@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use address::{Address, InvalidAddress};
+pub use address::{Address, Bootstrap, InvalidAddress, InvalidBootstrap};
 use connection::{Api, Connection};
 pub use error::{Error, Result};
 pub use kafka_protocol::ResponseError;
@@ -30,13 +30,13 @@ pub use traffic::ip_bytes;
 
 /// Connections to the brokers of one cluster, each opened on first use.
 pub struct Client {
-    bootstrap: Address,
+    bootstrap: Bootstrap,
     max_response_bytes: usize,
     patience: Cell<Duration>,
     /// A connection leaves this map while it is in use and returns only after a whole exchange, so a
     /// failed or cancelled call never leaves half a frame for the next one.
     idle: RefCell<HashMap<Address, Connection>>,
-    /// The brokers that the cluster last named, which stand in when the bootstrap broker is down.
+    /// The brokers that the cluster last named, which stand in when those given are down.
     brokers: RefCell<Vec<Address>>,
     traffic_bytes: Rc<Cell<u64>>,
 }
@@ -44,9 +44,9 @@ pub struct Client {
 impl Client {
     /// A client that gives up on a broker after `patience` without a byte moving, and refuses responses
     /// above `max_response_bytes`. It connects to nothing yet.
-    pub fn new(bootstrap: Address, patience: Duration, max_response_bytes: usize) -> Self {
+    pub fn new(bootstrap: impl Into<Bootstrap>, patience: Duration, max_response_bytes: usize) -> Self {
         Self {
-            bootstrap,
+            bootstrap: bootstrap.into(),
             max_response_bytes,
             patience: Cell::new(patience),
             idle: RefCell::default(),
@@ -55,8 +55,8 @@ impl Client {
         }
     }
 
-    /// The address that the client was given.
-    pub fn bootstrap(&self) -> &Address {
+    /// The brokers that the client was given.
+    pub fn bootstrap(&self) -> &Bootstrap {
         &self.bootstrap
     }
 
@@ -110,8 +110,9 @@ impl Client {
 
     /// Connects to whichever broker is cheapest to reach.
     async fn connect_any(&self) -> Result<Connection> {
-        let mut candidates = vec![self.bootstrap.clone()];
-        candidates.extend(self.brokers.borrow().iter().filter(|broker| **broker != self.bootstrap).cloned());
+        let given = self.bootstrap.addresses();
+        let mut candidates = given.to_vec();
+        candidates.extend(self.brokers.borrow().iter().filter(|broker| !given.contains(broker)).cloned());
         if let Some(open) = candidates.iter().position(|broker| self.idle.borrow().contains_key(broker)) {
             candidates.swap(0, open);
         }

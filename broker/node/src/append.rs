@@ -149,7 +149,7 @@ impl Node {
                     self.load_producer(producer).await?;
                     continue;
                 }
-                Attempt::NoRoom(Room::Full) if self.sweep_for_room(bytes, partition.is_internal()) => {
+                Attempt::NoRoom(Room::Full) if self.sweep_for_room(bytes, self.rank(partition)) => {
                     continue;
                 }
                 Attempt::NoRoom(Room::Full) => break,
@@ -191,7 +191,7 @@ impl Node {
         if let Some(original) = original {
             return Ok(Attempt::Done(self.pending(partition, epoch, original)));
         }
-        let room = self.store().room(bytes, partition.is_internal());
+        let room = self.store().room(bytes, self.rank(partition));
         let Some(batch) = batch.take_if(|_| room == Room::Ready) else { return Ok(Attempt::NoRoom(room)) };
         let offsets = self.store_mut().append(partition.log(), epoch, batch);
         self.commit_in_time();

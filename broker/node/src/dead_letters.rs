@@ -60,9 +60,13 @@ impl Node {
         Ok((bytes < share_bytes).then(|| topic.partitions()[0].clone()))
     }
 
+    pub(crate) fn dead_letter_share_bytes(&self) -> u64 {
+        (self.0.config.disk_bytes / 32).min(MAX_SHARE_BYTES)
+    }
+
     /// Measures the dead letters that have been flushed.
     pub async fn dead_letters(&self) -> Result<DeadLetters, Error> {
-        let share_bytes = (self.0.config.disk_bytes / 32).min(MAX_SHARE_BYTES);
+        let share_bytes = self.dead_letter_share_bytes();
         let mut tally = self.0.dead_letters.lock().await;
         let Some(topic) = self.topic(DEAD_LETTERS) else {
             return Ok(DeadLetters { share_bytes, ..DeadLetters::default() });

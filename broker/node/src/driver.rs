@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dormouse_base::throttled;
 use dormouse_storage::{
-    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Room, Written,
+    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Rank, Retention, Room, Written,
 };
 use event_listener::Event;
 use smol::Timer;
@@ -169,14 +169,14 @@ impl Node {
     }
 
     /// Sweeps now, and says whether that will make room.
-    pub(crate) fn sweep_for_room(&self, bytes: usize, is_internal: bool) -> bool {
+    pub(crate) fn sweep_for_room(&self, bytes: usize, rank: Rank) -> bool {
         let (now, last_failure) = (Instant::now(), &self.0.driver.last_vain_sweep);
         if last_failure.get().is_some_and(|last| now < last + VAIN_SWEEP_INTERVAL) {
             return false;
         }
         self.sweep(now);
         self.commit_by(now);
-        let has_helped = self.store().room(bytes, is_internal) != Room::Full;
+        let has_helped = self.store().room(bytes, rank) != Room::Full;
         last_failure.set((!has_helped).then_some(now));
         has_helped
     }
@@ -299,8 +299,10 @@ impl Node {
         // If the filesystem cannot say, a write that does not fit will.
         let available_bytes = self.0.disk.available_bytes().unwrap_or(u64::MAX);
         let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
-        let dropped = store
-            .sweep(available_bytes, |log| partitions.get(&log).map_or(Retention::KEEP, Partition::retention));
+        let retention =
+            |it: &Partition| Retention { has_priority: self.rank(it) == Rank::Priority, ..it.retention() };
+        let dropped =
+            store.sweep(available_bytes, |log| partitions.get(&log).map_or(Retention::KEEP, retention));
         for (log, records) in dropped {
             let (partition, total) = (&partitions[&log], store.dropped_records(log));
             let (topic, index) = (partition.topic_name(), partition.index());

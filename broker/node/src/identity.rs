@@ -1,6 +1,7 @@
 //! Ties a gateway's identity to its board, so that copies of one card become different gateways.
 //!
-//! The last six bytes of the cluster's id are a hash of the board's serial number, or zero if it had none.
+//! The last six bytes of the cluster's id are a hash of the board's serial number, or zero if it had none,
+//! as the emulator in which an image is made has not.
 
 use dormouse_cluster::Metadata;
 use uuid::Uuid;
@@ -10,7 +11,7 @@ const BOARD_BITS: u128 = (1 << 48) - 1;
 /// Gives `metadata` a new id and name if it has none, or if they are another board's. Returns whether it did.
 pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>) -> bool {
     let (owner, board) = (metadata.cluster_id.as_u128() & BOARD_BITS, board.map_or(0, hash));
-    let has_moved = owner != 0 && board != 0 && owner != board;
+    let has_moved = !metadata.cluster_id.is_nil() && board != 0 && owner != board;
     if !has_moved && !metadata.cluster_id.is_nil() {
         return false;
     }

@@ -35,6 +35,7 @@ mod identity;
 mod node;
 mod pace;
 mod partition;
+mod priority;
 mod questions;
 mod read;
 mod sequence;

@@ -20,6 +20,7 @@ use uuid::Uuid;
 use crate::controller::METADATA_LOG;
 use crate::dead_letters::SharedTally;
 use crate::driver::Driver;
+use crate::priority::PriorityTopics;
 use crate::questions::Handlers;
 use crate::sequence::RefusedFirsts;
 use crate::{Error, Partition, Topic};
@@ -89,6 +90,7 @@ pub(crate) struct Shared {
     pub(crate) topics_changed: Event,
     pub(crate) handlers: Handlers,
     pub(crate) dead_letters: SharedTally,
+    pub(crate) priority_topics: PriorityTopics,
 }
 
 impl Node {
@@ -131,6 +133,7 @@ impl Node {
             topics_changed: Event::new(),
             handlers: Handlers::default(),
             dead_letters: SharedTally::default(),
+            priority_topics: PriorityTopics::default(),
         }));
         executor.spawn(node.clone().drive(outcomes)).detach();
         let controller = async move {

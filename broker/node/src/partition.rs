@@ -92,6 +92,7 @@ impl Partition {
             compaction: settings.compaction(),
             pinned_from: Offset(i64::MAX),
             expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
+            has_priority: false,
         });
         Self(Rc::new(PartitionState {
             topic,

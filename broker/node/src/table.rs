@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
-use dormouse_base::Grant;
+use dormouse_base::{Budget, Grant};
 use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES};
 use smol::lock::Mutex;
 
@@ -29,11 +29,16 @@ pub struct StateTable {
 impl Node {
     /// Opens the table of this name, which is made if need be. Open each table once.
     pub async fn table(&self, name: &str) -> Result<StateTable, Error> {
+        self.table_within(name, &self.memory().sessions).await
+    }
+
+    /// The same, for a table that is charged to `pool`, so that it can grow however many peers are connected.
+    pub async fn table_within(&self, name: &str, pool: &Budget) -> Result<StateTable, Error> {
         let table = StateTable {
             node: self.clone(),
             partition: self.internal_partition(name).await?,
             entries: RefCell::default(),
-            memory: RefCell::new(self.memory().sessions.try_take(0).ok_or(Error::TableFull)?),
+            memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
             logged_bytes: Cell::new(0),
             turn: Mutex::new(()),
         };

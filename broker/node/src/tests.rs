@@ -276,6 +276,30 @@ fn a_topic_can_choose_to_drop_its_oldest_records() {
 }
 
 #[test]
+fn a_backlog_leaves_the_reserve_to_priority_topics_and_dead_letters() {
+    let disk = SimDisk::new(1);
+    let config = Config { disk_bytes: Limits::MIN_DISK_BYTES, mirrored: true, ..Config::default() };
+    with_node(&disk, config, async |node| {
+        node.reserve_disk(12_000_000, |topic| topic == "alarms");
+        let backlog = partition(node).await;
+        let alarms =
+            topic_with(node, "alarms", &[("disk.full.policy", "drop-oldest")]).await.partitions()[0].clone();
+        while store(node, &backlog, noise(500_000)).await.is_ok() {}
+        store(node, &node.room_for_dead_letter().await.unwrap().unwrap(), noise(500_000)).await.unwrap();
+        for _ in 0..8 {
+            store(node, &alarms, noise(500_000)).await.unwrap();
+        }
+        Timer::after(Duration::from_millis(50)).await;
+        assert!(matches!(store(node, &backlog, noise(500_000)).await, Err(Error::DiskFull)));
+        assert_eq!(node.disk_health().dropped_records, 0);
+        for _ in 0..40 {
+            store(node, &alarms, noise(500_000)).await.unwrap();
+        }
+        assert!(node.disk_health().dropped_records > 0 && disk.used_bytes() <= Limits::MIN_DISK_BYTES);
+    });
+}
+
+#[test]
 fn a_filesystem_that_another_program_fills_refuses_producers_and_recovers() {
     let disk = SimDisk::new(1);
     with_node(&disk, Config::default(), async |node| {

@@ -47,6 +47,7 @@ fn route(f: &mut Formatter<'_>, route: &RouteReport) -> Result {
         }
         None => row(f, "traffic", format_args!("{used} since the gateway started"))?,
     }
+    row(f, "dead letters", route.dead_letters)?;
     if route.marked_batches > 0 {
         row(f, "resent", format_args!("{} batches, marked with their origin", route.marked_batches))?;
     }

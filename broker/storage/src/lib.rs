@@ -52,4 +52,4 @@ pub use log::Span;
 pub use producers::{ProducerState, WrittenBatch};
 pub use read::{ColdRead, Found, Query, Read};
 pub use recovery::{Storage, open};
-pub use store::{ColdProducer, CompactionPolicy, LoadedProducer, Retention, Room, Store};
+pub use store::{ColdProducer, CompactionPolicy, LoadedProducer, Rank, Retention, Room, Store};

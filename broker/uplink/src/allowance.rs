@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::{Quota, Rate};
 
-/// The part of the quota that only priority topics may use, where there are any.
-const RESERVE_DIVISOR: u64 = 10;
+/// The part of the quota, and of the disk, that only priority topics may use, where there are any.
+pub const RESERVE_DIVISOR: u64 = 10;
 /// Less than this would go on a request's own overhead.
 const LEAST_USEFUL_BYTES: u64 = 1_000;
 

@@ -14,7 +14,7 @@ pub use source::SourceError;
 
 use crate::Shared;
 use crate::centre::Upstream;
-use crate::position::{Kept, Position, Reason};
+use crate::position::{Kept, Position, Reason, Receipt};
 use crate::progress::{Claims, Progress};
 use crate::settings::RouteSettings;
 use crate::stream::{Need, Span, Stream};
@@ -117,9 +117,9 @@ impl Lane {
         (before - offset).max(0)
     }
 
-    /// The centre has lost the batch of the latest receipt for `partition`.
-    pub fn resend_lost(&mut self, partition: i32) {
-        self.stream.revoke(partition, self.partition.start());
+    /// See [`Stream::revoke`].
+    pub fn resend_lost(&mut self, partition: i32, survivor: Option<Receipt>) {
+        self.stream.revoke(partition, survivor, self.partition.start());
         warn!(
             "{self}: the centre has lost records that it had acknowledged; sending again from offset {}",
             self.stream.owed_from()
@@ -133,6 +133,10 @@ impl Lane {
             self.stream.needs(now).map(|(_, need)| if let Need::Pause(until) = need { until } else { now });
         let due = legs.chain(self.stream.audit_due(now)).chain(self.span().map(|_| next_span_at)).min()?;
         Some(self.unreadable_until.map_or(due, |until| due.max(until)))
+    }
+
+    pub fn is_owed(&self) -> bool {
+        self.stream.owed_from() < self.partition.high_watermark()
     }
 
     pub fn span(&self) -> Option<Span> {

@@ -9,6 +9,7 @@ mod backoff;
 mod centre;
 mod corrections;
 mod lane;
+mod letters;
 mod orders;
 mod pack;
 mod position;
@@ -32,9 +33,10 @@ use futures_util::FutureExt;
 use futures_util::future::select_all;
 use smol::channel::{self, Sender};
 
-use crate::allowance::{Allowance, Usage};
+use crate::allowance::{Allowance, RESERVE_DIVISOR, Usage};
 use crate::centre::{LOOP_SUBJECT, LoopQuestion, News};
 use crate::corrections::Timekeeper;
+use crate::letters::Letters;
 pub use crate::orders::{Action, Done, ORDER_SUBJECT, Order};
 use crate::progress::{Board, Claims};
 pub use crate::report::RouteReport;
@@ -95,12 +97,21 @@ pub async fn undelivered_records(node: &Node) -> Result<i64, Error> {
     Ok(records)
 }
 
+fn reserve_disk(node: &Node, routes: Vec<Rc<RouteSettings>>) {
+    let is_wanted = routes.iter().any(|route| !route.priority.is_empty());
+    let bytes = if is_wanted { node.disk_health().budget_bytes / RESERVE_DIVISOR } else { 0 };
+    node.reserve_disk(bytes, move |topic| {
+        routes.iter().any(|route| route.has_priority(topic) && route.carries(topic))
+    });
+}
+
 /// What the routes share.
 struct Shared {
     node: Node,
     table: StateTable,
     timekeeper: Timekeeper,
     board: Board,
+    letters: Letters,
     routes: Vec<Front>,
 }
 
@@ -127,7 +138,7 @@ impl Uplink {
     /// Reads the routes' positions, and starts to answer questions about them. It sends nothing yet.
     pub async fn open(node: Node, settings: Vec<RouteSettings>) -> Result<Self, Error> {
         check(&settings, node.memory())?;
-        let table = node.table(TABLE).await?;
+        let table = node.table_within(TABLE, &node.memory().uplink).await?;
         let unreadable = |what: &'static str| move |cause| Error::Unreadable { what: what.to_owned(), cause };
         let timekeeper =
             Timekeeper::open(node.clock().clone(), &table).map_err(unreadable("corrections of time"))?;
@@ -153,11 +164,13 @@ impl Uplink {
             });
             inboxes.push(inbox);
         }
+        reserve_disk(&node, fronts.iter().map(|front| front.settings.clone()).collect());
         let shared = Rc::new(Shared {
             node: node.clone(),
             table,
             timekeeper,
             board: Board::default(),
+            letters: Letters::default(),
             routes: fronts,
         });
         let routes =
@@ -181,8 +194,6 @@ impl Uplink {
     /// Mirrors for as long as it is polled. It is safe to drop at any moment.
     pub async fn run(self) -> Result<Infallible, Error> {
         let Self { shared, routes, _answering } = self;
-        let pool = &shared.node.memory().uplink;
-        let _memory = pool.take(pool.capacity_bytes()).await;
         let clock = shared.timekeeper.watch(&shared.table).map(Ok).boxed_local();
         select_all(routes.into_iter().map(|route| route.run().boxed_local()).chain([clock])).await.0
     }

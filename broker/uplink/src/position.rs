@@ -87,8 +87,8 @@ pub struct Receipt {
     pub reign: i32,
     /// Its first upstream offset. If an inquiry found it, the last of the log at that time.
     pub offset: i64,
-    /// `None` if an inquiry found it.
-    pub producer_id: Option<i64>,
+    /// The id and the epoch of its ticket, or `None` if an inquiry found it.
+    pub producer: Option<(i64, i16)>,
     /// While the batch is there, so are the partition's records from source offsets below this.
     pub to: i64,
 }
@@ -178,7 +178,7 @@ mod tests {
             &[0, 6, 4, 20, 40, 60, 2, 3, 1],
             &[1, 18, 10, 84],
             &[1, 1, b'g'],
-            &[1, 4, 7, 2, 80, 1, 18, 20],
+            &[1, 4, 7, 2, 80, 1, 18, 8, 20],
             &[1, 2, 10, 1, 6],
         ]
         .concat();
@@ -207,7 +207,7 @@ mod tests {
                 number: 7,
                 reign: 1,
                 offset: 40,
-                producer_id: Some(9),
+                producer: Some((9, 4)),
                 to: 10,
             }],
             kept: Some(Kept { from: 1, to: 5, reason: Reason::TooOld }),

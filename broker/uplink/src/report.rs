@@ -15,6 +15,7 @@ const MAX_PROBLEMS: usize = 20;
 
 /// One route's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct RouteReport {
     /// Its name.
     pub name: String,
@@ -34,6 +35,8 @@ pub struct RouteReport {
     pub kept_records: i64,
     /// Batches ever sent marked, since the centre may have had them.
     pub marked_batches: u64,
+    /// Records that the centre rejected, and that wait in the topic `dead-letters`.
+    pub dead_letters: u64,
     /// Traffic in both directions at the IP layer: in the quota's period, or else since the gateway started.
     pub used_bytes: u64,
     /// The quota.
@@ -59,6 +62,10 @@ impl RouteReport {
             problems: route.news.topics.borrow().iter().take(MAX_PROBLEMS).cloned().collect(),
             ..Self::default()
         };
+        match shared.dead_letters_of(index).await {
+            Ok(count) => report.dead_letters = count,
+            Err(error) => report.add_problem(format!("cannot count its dead letters: {error}")),
+        }
         if allowance.is_spent(true, now) {
             report.add_problem("the quota is spent".to_owned());
         } else if allowance.is_spent(false, now) {

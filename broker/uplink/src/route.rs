@@ -43,6 +43,8 @@ const LANE_BYTES: usize = 768;
 /// Progress waits this long for an intent to be saved with. Left unsaved, it would cost an inquiry at the
 /// next start, whose evidence may be gone by then.
 const SAVE_DELAY: Duration = Duration::from_secs(2);
+/// One write to a table is limited in size, and no position depends on another.
+const POSITIONS_AT_ONCE: usize = 256;
 /// How long to wait when the gateway's own disk fails us.
 const DISK_PAUSE: Duration = Duration::from_secs(2);
 
@@ -85,13 +87,10 @@ pub struct Route {
 impl Route {
     pub fn open(shared: Rc<Shared>, index: usize, errands: Receiver<Errand>) -> Result<Self, Error> {
         let (front, own_id) = (&shared.routes[index], shared.node.cluster_id().to_string());
+        let max_response_bytes =
+            shared.node.memory().uplink.capacity_bytes() / shared.routes.len() / 2 + 4096;
         let mut route = Self {
-            centre: Centre::new(
-                &front.settings,
-                front.news.clone(),
-                own_id,
-                memory_bytes(&shared) / 2 + 4096,
-            ),
+            centre: Centre::new(&front.settings, front.news.clone(), own_id, max_response_bytes),
             settings: front.settings.clone(),
             lanes: Vec::new(),
             obsolete: Vec::new(),
@@ -181,10 +180,12 @@ impl Route {
         self.shared.routes[self.index].allowance.get()
     }
 
+    /// Each route has an equal share of what the positions leave, so that a dead link cannot hold up a live one.
     /// A round holds its batches twice while it sends them, and can overshoot by one span. Before that it has
     /// an encoder, two reads, and a buffer of records.
     fn round_bytes(&self) -> usize {
-        (memory_bytes(&self.shared).saturating_sub(self.lanes.len() * LANE_BYTES) / 4).max(64 << 10)
+        let share_bytes = self.shared.node.memory().uplink.free_bytes() / self.shared.routes.len();
+        (share_bytes.saturating_sub(self.lanes.len() * LANE_BYTES) / 4).max(64 << 10)
     }
 
     /// When the centre must next be contacted.
@@ -193,14 +194,15 @@ impl Route {
         // While the centre is away, it is not known which topics it has.
         let lanes = self.lanes.iter().filter(|lane| !is_up || self.centre.upstream(&lane.remote).is_some());
         let lanes = lanes.filter_map(|lane| {
-            let due = if is_up || lane.stream.owed_from() < lane.partition.high_watermark() {
-                lane.due(now, self.next_span_at)?
-            } else {
-                return None;
-            };
+            let due = lane.due(now, self.next_span_at).filter(|_| is_up || lane.is_owed())?;
             Some(due.max(allowance.available_at(lane.has_priority, now)))
         });
-        let centre = self.centre.due().map(|due| due.max(allowance.available_at(false, now)));
+        // The reserve also pays for finding the topic of a priority record.
+        let is_urgent = self
+            .lanes
+            .iter()
+            .any(|lane| lane.has_priority && lane.is_owed() && self.centre.upstream(&lane.remote).is_none());
+        let centre = self.centre.due().map(|due| due.max(allowance.available_at(is_urgent, now)));
         lanes.chain(centre).min().map(|due| due.max(self.centre.available_at()))
     }
 
@@ -304,7 +306,7 @@ impl Route {
         }
     }
 
-    /// Makes every changed position durable, in one write, with the usage as it will be after another
+    /// Makes every changed position durable, with the usage as it will be after another
     /// `sending_bytes`. Returns whether it could.
     async fn save(&mut self, sending_bytes: u64) -> bool {
         self.save_at = None;
@@ -317,9 +319,14 @@ impl Route {
                 position::encode(&lane.stream.position()),
             )
         });
-        let changes = (changed.chain(usage).map(|(key, value)| (key.into_bytes(), Some(value))))
-            .chain(self.obsolete.iter().map(|key| (key.clone(), None)));
-        if let Err(error) = self.shared.table.write(changes).await {
+        let mut changes = (changed.chain(usage).map(|(key, value)| (key.into_bytes(), Some(value))))
+            .chain(self.obsolete.iter().map(|key| (key.clone(), None)))
+            .peekable();
+        let mut written = Ok(());
+        while written.is_ok() && changes.peek().is_some() {
+            written = self.shared.table.write(changes.by_ref().take(POSITIONS_AT_ONCE)).await;
+        }
+        if let Err(error) = written {
             throttled!(Warn, "the uplink cannot save its position, and sends nothing until it can: {error}");
             Timer::after(DISK_PAUSE).await;
             return false;
@@ -360,9 +367,4 @@ impl Route {
         self.lanes[leg.lane].stream.failed(leg.partition, Instant::now());
         self.lanes[leg.lane].report_failure(error);
     }
-}
-
-/// Each route has an equal share, so that a dead link cannot hold up a live one.
-fn memory_bytes(shared: &Shared) -> usize {
-    shared.node.memory().uplink.capacity_bytes() / shared.routes.len()
 }

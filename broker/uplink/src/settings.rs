@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use dormouse_net::client::Address;
+use dormouse_net::client::Bootstrap;
 use dormouse_node::DEAD_LETTERS;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -28,7 +28,7 @@ pub struct RouteSettings {
     pub name: String,
     /// The centre.
     #[serde(deserialize_with = "parsed")]
-    pub upstream: Address,
+    pub upstream: Bootstrap,
     #[serde(default = "all_topics")]
     pub(crate) topics: Vec<Pattern>,
     #[serde(default)]
@@ -57,7 +57,7 @@ pub struct RouteSettings {
 
 impl RouteSettings {
     /// The route that takes every topic to `upstream`.
-    pub fn to(upstream: Address) -> Self {
+    pub fn to(upstream: Bootstrap) -> Self {
         Self {
             name: default_name(),
             upstream,

@@ -19,6 +19,7 @@ pub use inquiry::{Answer, Header, Question};
 use inquiry::{Finding, Inquiry};
 use leg::Leg;
 use receipts::Receipts;
+pub use receipts::Trail;
 
 use crate::backoff::Backoff;
 use crate::position::{Destination, Intent, Kept, Position, Receipt, Ticket};
@@ -169,7 +170,11 @@ impl Stream {
         for leg in &mut self.legs {
             let current = reign(leg);
             if std::mem::replace(&mut leg.reign, current) != current {
-                leg.inquiry.iter_mut().for_each(Inquiry::restart);
+                match &mut leg.inquiry {
+                    Some(inquiry) => inquiry.restart(),
+                    // The new leader may have lost records, and the floor with them.
+                    None => leg.intent.ticket = None,
+                }
             }
         }
         replaced
@@ -228,14 +233,15 @@ impl Stream {
 
     fn stored(&mut self, partition: i32, offset: Offset, is_exact: bool) {
         let Some(leg) = self.legs.iter().find(|leg| leg.intent.partition == partition) else { return };
-        let producer_id = leg.intent.ticket.filter(|_| is_exact).map(|ticket| ticket.producer_id);
+        let producer =
+            leg.intent.ticket.filter(|_| is_exact).map(|ticket| (ticket.producer_id, ticket.epoch));
         if let Some(LeaderEpoch(reign)) = leg.reign {
             self.receipts.add(Receipt {
                 partition,
                 number: 0,
                 reign,
                 offset: offset.0,
-                producer_id,
+                producer,
                 to: leg.intent.to,
             });
         }
@@ -282,6 +288,8 @@ impl Stream {
         let finding = inquiry.answer(answer, ticket, leg.intent.oldest_timestamp_ms, now);
         // A long scan must not begin again at each restart, or it might never end.
         self.changed |= ticket.floor != floor;
+        // A copy must never land below the floor that is on disk.
+        leg.saved &= ticket.floor >= floor;
         leg.intent.marked |= inquiry.has_gap();
         match finding {
             Finding::Nothing => {}

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, value_parser};
-use dormouse_net::client::Address;
+use dormouse_net::client::{Address, Bootstrap};
 use dormouse_node::MAX_PARTITIONS;
 use dormouse_storage::Limits;
 use dormouse_uplink::RouteSettings;
@@ -40,9 +40,9 @@ pub struct Args {
     /// The address that Kafka clients are told to use [default: the one that each dialled]
     #[arg(long, env = "DORMOUSE_ADVERTISE", value_name = "HOST:PORT")]
     pub advertise: Option<Address>,
-    /// Mirror every topic to this Kafka cluster or Dormouse
+    /// Mirror every topic to this Kafka cluster or Dormouse; commas separate several of its brokers
     #[arg(long, env = "DORMOUSE_UPSTREAM", value_name = "HOST:PORT")]
-    pub upstream: Option<Address>,
+    pub upstream: Option<Bootstrap>,
     /// The name in each reading's `gateway` field [default: the host's name and a random suffix]
     #[arg(long, env = "DORMOUSE_GATEWAY_NAME", value_name = "NAME", value_parser = gateway_name)]
     pub gateway_name: Option<String>,

@@ -48,3 +48,39 @@ impl fmt::Display for Address {
         }
     }
 }
+
+/// Some brokers of one cluster, any of which can name the rest. As text, commas separate them.
+#[derive(Clone, Debug)]
+pub struct Bootstrap(Vec<Address>);
+
+/// Text that does not name brokers.
+#[derive(Debug, thiserror::Error)]
+#[error("expected HOST:PORT, such as kafka.example.com:9092 or [::1]:9092, or several with commas between")]
+pub struct InvalidBootstrap;
+
+impl Bootstrap {
+    /// There is at least one.
+    pub fn addresses(&self) -> &[Address] {
+        &self.0
+    }
+}
+
+impl From<Address> for Bootstrap {
+    fn from(address: Address) -> Self {
+        Self(vec![address])
+    }
+}
+
+impl FromStr for Bootstrap {
+    type Err = InvalidBootstrap;
+
+    fn from_str(text: &str) -> Result<Self, InvalidBootstrap> {
+        text.split(',').map(str::parse).collect::<Result<_, _>>().map(Self).map_err(|_| InvalidBootstrap)
+    }
+}
+
+impl fmt::Display for Bootstrap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
+    }
+}

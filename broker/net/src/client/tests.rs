@@ -10,7 +10,7 @@ use super::{Address, Client, Error};
 /// Asks for metadata of a peer that answers each request with the next of `replies`, then stays silent.
 fn failure_against(replies: &[&[u8]], patience: Duration) -> Error {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+    let address: super::Address = listener.local_addr().unwrap().to_string().parse().unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
             let (mut stream, _) = listener.accept().unwrap();

@@ -56,6 +56,17 @@ pub enum Room {
     Full,
 }
 
+/// Which reserves a log's batches may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rank {
+    /// None.
+    Ordinary,
+    /// The disk that [`Store::reserve_disk`] keeps.
+    Priority,
+    /// All of them: these are the gateway's own records.
+    Internal,
+}
+
 /// All logs. A log that has never been written to is empty.
 #[derive(Debug)]
 pub struct Store {
@@ -152,8 +163,9 @@ impl Store {
         self.state.logs.get(&log).map_or(&[], |log| &log.epochs)
     }
 
-    /// Whether a batch of `bytes` can be appended. The gateway's own records may use reserves that users' may not.
-    pub fn room(&self, bytes: usize, is_internal: bool) -> Room {
+    /// Whether a batch of `bytes` can be appended.
+    pub fn room(&self, bytes: usize, rank: Rank) -> Room {
+        let is_internal = rank == Rank::Internal;
         let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
         let fits_producers = is_internal || self.state.producers.len() < self.limits.producers;
         let fits_memory = fits_producers && self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
@@ -163,7 +175,11 @@ impl Store {
         } else {
             self.limits.commit_bytes
         };
-        let fits_disk = is_internal || !self.is_disk_full();
+        let fits_disk = match rank {
+            Rank::Ordinary => !self.is_disk_full(),
+            Rank::Priority => self.shortfall_bytes() <= self.space.reserve_bytes(),
+            Rank::Internal => true,
+        };
         if fits_memory && fits_disk && self.unsent_bytes + bytes <= commit_limit {
             Room::Ready
         } else if (!fits_disk || !fits_memory && self.space.is_refusing) && !self.is_freeing_space() {

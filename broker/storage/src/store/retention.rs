@@ -29,6 +29,8 @@ pub struct Retention {
     pub pinned_from: Offset,
     /// Records before this go early when the disk is short, even pinned ones.
     pub expendable_before: Offset,
+    /// Pinned records go early only when the reserve for priority is short too.
+    pub has_priority: bool,
 }
 
 impl Retention {
@@ -40,6 +42,7 @@ impl Retention {
         compaction: None,
         pinned_from: Offset(0),
         expendable_before: Offset(0),
+        has_priority: false,
     };
 }
 
@@ -52,6 +55,8 @@ pub(super) struct Space {
     pub(super) garbage_bytes: u64,
     /// The budget, or less if the filesystem has less.
     ceiling_bytes: u64,
+    /// How much of that was asked to be kept for priority.
+    wanted_reserve_bytes: u64,
     /// The filesystem refused a write, and nothing has been freed since.
     pub(super) is_refusing: bool,
     /// Files that can go once the next commit is flushed, and files that can go now.
@@ -75,12 +80,18 @@ impl Space {
                 .sum(),
             garbage_bytes: 0,
             ceiling_bytes: limits.disk_bytes,
+            wanted_reserve_bytes: 0,
             is_refusing: false,
             doomed: Vec::new(),
             deletable: Vec::new(),
             superseded: Vec::new(),
             last_checkpointed_file: state.last_file,
         }
+    }
+
+    /// A filesystem may have far less than the budget, of which the reserve is a share.
+    pub(super) fn reserve_bytes(&self) -> u64 {
+        self.wanted_reserve_bytes.min(self.ceiling_bytes / 4)
     }
 
     pub(super) fn deleted(&mut self, bytes: u64) {
@@ -94,6 +105,11 @@ impl Store {
     /// The space that the folder takes.
     pub fn disk_bytes(&self) -> u64 {
         self.space.fixed_bytes + self.space.file_bytes
+    }
+
+    /// Keeps the last `bytes` of the disk for batches of [`Rank::Priority`](super::Rank::Priority).
+    pub fn reserve_disk(&mut self, bytes: u64) {
+        self.space.wanted_reserve_bytes = bytes;
     }
 
     /// How many pinned records a log has lost to a full disk.
@@ -125,7 +141,13 @@ impl Store {
     }
 
     pub(super) fn is_disk_full(&self) -> bool {
-        self.disk_bytes() + self.spill_margin_bytes() > self.space.ceiling_bytes
+        self.shortfall_bytes() > 0
+    }
+
+    /// What would have to be deleted before ordinary batches fit.
+    pub(super) fn shortfall_bytes(&self) -> u64 {
+        (self.disk_bytes() + self.spill_margin_bytes() + self.space.reserve_bytes())
+            .saturating_sub(self.space.ceiling_bytes)
     }
 
     /// Whether files are about to be deleted, or will be once their log's task ends.
@@ -156,12 +178,14 @@ impl Store {
 
     /// Deletes the oldest expendable segments until producers have some way to go before they are refused.
     fn make_room(&mut self, retention: impl Fn(LogId) -> Retention) -> Vec<(LogId, u64)> {
-        let headroom_bytes = (self.space.ceiling_bytes / 32).min(64 << 20) + self.spill_margin_bytes();
+        let reserve_bytes = self.space.reserve_bytes();
+        let headroom_bytes =
+            (self.space.ceiling_bytes / 32).min(64 << 20) + self.spill_margin_bytes() + reserve_bytes;
         let mut excess_bytes = (self.disk_bytes() - self.space.garbage_bytes + headroom_bytes)
             .saturating_sub(self.space.ceiling_bytes);
         let mut candidates = Vec::new();
         for (&id, log) in self.state.logs.iter().filter(|_| excess_bytes > 0) {
-            let Retention { pinned_from, expendable_before, .. } = retention(id);
+            let Retention { pinned_from, expendable_before, has_priority, .. } = retention(id);
             for segment in log
                 .segments
                 .iter()
@@ -169,7 +193,7 @@ impl Store {
             {
                 let end = segment.offsets.end;
                 candidates.push((
-                    end > pinned_from,
+                    (end > pinned_from).then_some(has_priority),
                     segment.file,
                     id,
                     pinned_from.min(end)..end,
@@ -177,11 +201,14 @@ impl Store {
                 ));
             }
         }
-        // Anything unpinned goes before anything pinned. File numbers follow age.
-        candidates.sort_unstable_by_key(|&(is_pinned, file, ..)| (is_pinned, file));
+        // Anything unpinned goes before anything pinned, and priority goes last. File numbers follow age.
+        candidates.sort_unstable_by_key(|&(pin, file, ..)| (pin, file));
         let mut dropped = Vec::new();
-        for (_, _, id, pinned, bytes) in candidates {
-            let Some(log) = self.state.logs.get_mut(&id).filter(|_| excess_bytes > 0) else { break };
+        for (pin, _, id, pinned, bytes) in candidates {
+            let spared_bytes = if pin == Some(true) { reserve_bytes } else { 0 };
+            let Some(log) = self.state.logs.get_mut(&id).filter(|_| excess_bytes > spared_bytes) else {
+                break;
+            };
             let records = (pinned.end - pinned.start.max(log.start)).max(0) as u64;
             log.dropped_records += records;
             dropped.extend((records > 0).then_some((id, records)));

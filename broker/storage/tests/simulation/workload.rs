@@ -7,7 +7,8 @@ use std::time::Duration;
 use dormouse_base::{LeaderEpoch, LogId, Offset, ProducerId};
 use dormouse_records::{BatchBuilder, Batches, Codec, Producer, ValidBatch};
 use dormouse_storage::{
-    Commit, CompactionPolicy, Done, Limits, Query, Retention, Room, SimDisk, Storage, Task, Written, open,
+    Commit, CompactionPolicy, Done, Limits, Query, Rank, Retention, Room, SimDisk, Storage, Task, Written,
+    open,
 };
 use fastrand::Rng;
 
@@ -159,7 +160,7 @@ impl Run {
         match self.random.u16(..1_000) {
             0..300 => {
                 let mut batch = random_batch(&mut self.random);
-                if store.room(batch.batch().bytes().len(), false) == Room::Ready {
+                if store.room(batch.batch().bytes().len(), Rank::Ordinary) == Room::Ready {
                     let base = store.append(log, LeaderEpoch(0), batch.clone()).start;
                     batch.place(base, LeaderEpoch(0));
                     model.batches.insert(base, batch.into_bytes());

@@ -7,6 +7,7 @@ use log::warn;
 use smol::{future, unblock};
 
 use super::Lane;
+use crate::letters::ROUTE_HEADER;
 use crate::pack::Unstamped;
 use crate::position::{Intent, Placement};
 use crate::rebatch::{ORIGIN_HEADER, Rebatcher, Recipe, Room};
@@ -108,7 +109,9 @@ impl Lane {
         let Some(dead_letters) = node.room_for_dead_letter().await? else { return Ok(()) };
         let origin = format!("{}{offset}", self.origin(node));
         let reason = format!("{self}, offset {offset}: {reason}");
-        let labels = [(REASON_HEADER, Some(reason.as_bytes())), (ORIGIN_HEADER, Some(origin.as_bytes()))];
+        let labels =
+            [(REASON_HEADER, &reason), (ROUTE_HEADER, &self.settings.name), (ORIGIN_HEADER, &origin)]
+                .map(|(name, value)| (name, Some(value.as_bytes())));
         let mut letters = Vec::new();
         {
             let batches = node.read(&self.partition, offset, 1).await?;

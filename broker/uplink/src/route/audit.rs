@@ -1,13 +1,15 @@
 //! Checks that the centre still has what it acknowledged, after a restart on either side or an election.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dormouse_base::{LeaderEpoch, Offset};
 use dormouse_net::client::{Error, OffsetQuery, ResponseError, Result};
-use dormouse_records::Batch;
 
 use super::{LegId, Route};
 use crate::position::Receipt;
+
+/// The route does nothing else while it follows a trail.
+const MAX_TRAIL_BYTES: u64 = 4 << 20;
 
 impl Route {
     /// One small request to each leader clears nearly every receipt.
@@ -24,14 +26,15 @@ impl Route {
         for ((leg, receipt), end) in legs.into_iter().zip(receipts).zip(ends) {
             let is_lost = match end {
                 Ok(end) if end.0 > receipt.offset => Ok(false),
-                Ok(end) if end.0 >= 0 && receipt.producer_id.is_none() => Ok(true),
+                Ok(end) if end.0 >= 0 && receipt.producer.is_none() => Ok(true),
                 Err(error) if error.is_transient() => Err(error),
                 _ => self.is_provably_lost(leg, receipt).await,
             };
             let reign = self.target(leg).leader_epoch();
+            let survivor = if matches!(is_lost, Ok(true)) { self.find_survivor(leg).await } else { None };
             let lane = &mut self.lanes[leg.lane];
             match is_lost {
-                Ok(true) => lane.resend_lost(leg.partition),
+                Ok(true) => lane.resend_lost(leg.partition, survivor),
                 Err(error) if error.is_transient() || matches!(error, Error::Unanswered) => {
                     self.centre.suspect(&error);
                     lane.stream.audit_failed(Instant::now());
@@ -43,19 +46,35 @@ impl Route {
         }
     }
 
+    /// Receipts are few, and this finds where between two of them the loss begins. A search that is cut short
+    /// only makes the resend begin earlier.
+    async fn find_survivor(&self, leg: LegId) -> Option<Receipt> {
+        let mut trail = self.lanes[leg.lane].stream.trail(leg.partition)?;
+        let (limit_bytes, mut searched_bytes) = (self.search_limit_bytes().min(MAX_TRAIL_BYTES), 0);
+        while let Some(from) = trail.next.filter(|_| searched_bytes < limit_bytes)
+            && let Ok(headers) = self.read_headers(leg, from, searched_bytes).await
+        {
+            for header in headers {
+                searched_bytes += header.size_bytes as u64;
+                trail.follow(header);
+            }
+        }
+        trail.survivor
+    }
+
     /// The epoch in a receipt is only what the metadata said, and may have been out of date. So look.
     async fn is_provably_lost(&self, leg: LegId, receipt: Receipt) -> Result<bool> {
         let (client, target, offset) = (&self.centre.client, self.target(leg), Offset(receipt.offset));
         if client.offsets(&[target], OffsetQuery::LogEnd).await.remove(0)? <= offset {
             return Ok(true);
         }
-        let Some(producer_id) = receipt.producer_id else { return Ok(false) };
-        let batches = match client.fetch(&[(target, offset)], 1, Duration::ZERO).await.remove(0) {
-            Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => return Ok(false),
-            fetched => fetched?,
-        };
-        let found = Batch::first(&batches).map_err(|_| Error::Unanswered)?.header();
-        // A gap or an empty batch is compaction's work.
-        Ok(found.base_offset <= offset && found.record_count > 0 && found.producer_id.0 != producer_id)
+        if receipt.producer.is_none() {
+            return Ok(false);
+        }
+        match self.read_headers(leg, offset, 0).await {
+            Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => Ok(false),
+            // A gap is compaction's work.
+            found => found.map(|found| found[0].base <= offset && !receipt.is_for(&found[0])),
+        }
     }
 }

@@ -9,8 +9,13 @@ use dormouse_records::Batches;
 use super::{LegId, Route};
 use crate::stream::{Answer, Header, Need, Question};
 
-/// A scan reads this much at a time. Usually its batch is the first that it sees.
-const SCAN_BYTES: i32 = 128 << 10;
+/// A search reads little at first, since its batch is usually the first that it sees, and then ever more.
+const MIN_READ_BYTES: u64 = 4 << 10;
+const MAX_READ_BYTES: u64 = 512 << 10;
+/// To prove a batch absent can take days of other gateways' traffic. A search gives up after this much, or
+/// this part of the quota, and the batch goes marked.
+const MAX_SEARCH_BYTES: u64 = 64 << 20;
+const QUOTA_DIVISOR: u64 = 10;
 
 impl Route {
     /// Takes every inquiry as far as one pass allows. A long scan goes on over many rounds, so that the
@@ -54,14 +59,16 @@ impl Route {
 
     async fn scan(&mut self) {
         let scans = self.legs().filter_map(|(leg, _, need)| match need {
-            Need::Ask(Question::Batches(from)) => Some((leg, from)),
+            Need::Ask(Question::Batches { from, searched_bytes }) => Some((leg, from, searched_bytes)),
             _ => None,
         });
-        for (leg, from) in scans.collect::<Vec<(LegId, Offset)>>() {
-            let mut results =
-                self.centre.client.fetch(&[(self.target(leg), from)], SCAN_BYTES, Duration::ZERO).await;
-            let answer = match results.remove(0) {
-                Ok(batches) => read_headers(&batches),
+        for (leg, from, searched_bytes) in scans.collect::<Vec<_>>() {
+            if searched_bytes >= self.search_limit_bytes() {
+                self.answer(leg, Ok(Answer::Unreadable));
+                continue;
+            }
+            let answer = match self.read_headers(leg, from, searched_bytes).await {
+                Ok(headers) => Ok(Answer::Batches(headers)),
                 Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => Ok(Answer::Deleted),
                 Err(error) if is_withheld(&error) => Ok(Answer::Unreadable),
                 Err(error) => Err(error),
@@ -73,6 +80,42 @@ impl Route {
                 return;
             }
         }
+    }
+
+    pub(super) fn search_limit_bytes(&self) -> u64 {
+        self.settings.quota.map_or(u64::MAX, |quota| quota.bytes / QUOTA_DIVISOR).min(MAX_SEARCH_BYTES)
+    }
+
+    /// The next batches for a search that has read `searched_bytes`. There is at least one.
+    pub(super) async fn read_headers(
+        &self,
+        leg: LegId,
+        from: Offset,
+        searched_bytes: u64,
+    ) -> Result<Vec<Header>> {
+        let left_bytes = self.search_limit_bytes().saturating_sub(searched_bytes);
+        let read_bytes = searched_bytes.min(left_bytes).clamp(MIN_READ_BYTES, MAX_READ_BYTES) as i32;
+        let batches = self
+            .centre
+            .client
+            .fetch(&[(self.target(leg), from)], read_bytes, Duration::ZERO)
+            .await
+            .remove(0)?;
+        let headers = Batches::new(&batches).map(|batch| Header {
+            // A Dormouse spans a gap with an empty batch, which must show as the gap that it is.
+            base: if batch.header().record_count > 0 || batch.header().producer().is_some() {
+                batch.base_offset()
+            } else {
+                batch.end_offset()
+            },
+            end: batch.end_offset(),
+            producer_id: batch.header().producer_id.0,
+            epoch: batch.header().producer_epoch,
+            size_bytes: batch.bytes().len(),
+        });
+        let headers: Vec<_> = headers.collect();
+        // An empty answer proves nothing.
+        if headers.is_empty() { Err(Error::Unanswered) } else { Ok(headers) }
     }
 
     fn answer(&mut self, leg: LegId, answer: Result<Answer>) {
@@ -87,16 +130,4 @@ impl Route {
 fn is_withheld(error: &Error) -> bool {
     matches!(error, Error::Unsupported { .. } | Error::TooLarge { .. })
         || error.code() == Some(ResponseError::TopicAuthorizationFailed)
-}
-
-fn read_headers(batches: &[u8]) -> Result<Answer> {
-    let headers = Batches::new(batches).map(|batch| batch.header()).map(|header| Header {
-        base: header.base_offset,
-        end: header.end_offset(),
-        producer_id: header.producer_id.0,
-        epoch: header.producer_epoch,
-    });
-    let headers: Vec<_> = headers.collect();
-    // The offset is below the high watermark, so an empty answer proves nothing.
-    if headers.is_empty() { Err(Error::Unanswered) } else { Ok(Answer::Batches(headers)) }
 }

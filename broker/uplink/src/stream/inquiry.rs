@@ -25,8 +25,9 @@ use crate::position::Ticket;
 /// again. Counting from then leaves out the time for which a broken link or a stalled broker held it.
 pub const STRAY_LIFE: Duration = Duration::from_secs(5);
 
-/// A batch is recent while it is this young: far from Kafka's default expiry of 24 hours.
-const RECENT_MS: i64 = 60 * 60 * 1000;
+/// A batch is recent while it is this young: far from any sensible expiry. After a longer outage, waiting
+/// for a stray adds little.
+const RECENT_MS: i64 = 60_000;
 
 const REPLICATION_PAUSE: Duration = Duration::from_millis(100);
 
@@ -37,7 +38,11 @@ pub enum Question {
     Producers,
     LogEnd,
     Start,
-    Batches(Offset),
+    /// A search that has read so much already goes on from an offset.
+    Batches {
+        from: Offset,
+        searched_bytes: u64,
+    },
 }
 
 /// The leader's answer to a [`Question`].
@@ -51,7 +56,7 @@ pub enum Answer {
     Batches(Vec<Header>),
     /// To `Batches`: retention has deleted that offset.
     Deleted,
-    /// To `Batches`: we may not, or cannot, read the partition.
+    /// To `Batches`: we may not read the partition, or cannot afford to.
     Unreadable,
 }
 
@@ -62,6 +67,7 @@ pub struct Header {
     pub end: Offset,
     pub producer_id: i64,
     pub epoch: i16,
+    pub size_bytes: usize,
 }
 
 /// What one answer established.
@@ -102,6 +108,7 @@ pub struct Inquiry {
     /// The resend was rejected. Another would be too, and the batch cannot be split while the stray lives.
     must_outwait_stray: bool,
     has_gap: bool,
+    searched_bytes: u64,
 }
 
 impl Inquiry {
@@ -112,6 +119,7 @@ impl Inquiry {
             recent: false,
             must_outwait_stray: false,
             has_gap: false,
+            searched_bytes: 0,
         }
     }
 
@@ -148,7 +156,9 @@ impl Inquiry {
             Stage::Absent | Stage::Leader | Stage::Replication { .. } => Question::HighWatermark,
             Stage::Producers => Question::Producers,
             Stage::LogEnd { .. } => Question::LogEnd,
-            Stage::Scan { .. } => Question::Batches(Offset(ticket.floor)),
+            Stage::Scan { .. } => {
+                Question::Batches { from: Offset(ticket.floor), searched_bytes: self.searched_bytes }
+            }
             Stage::Start { .. } => Question::Start,
         })
     }
@@ -162,7 +172,11 @@ impl Inquiry {
         now: Instant,
     ) -> Finding {
         match (self.stage, answer) {
-            (Stage::Leader | Stage::Absent, Answer::Offset(_)) => {
+            (Stage::Leader | Stage::Absent, Answer::Offset(high_watermark)) => {
+                if high_watermark.0 < ticket.floor {
+                    // The centre has lost records that it had acknowledged, and the floor with them.
+                    (ticket.floor, self.has_gap) = (high_watermark.0, true);
+                }
                 self.stray = match self.stray {
                     Stray::Alive => Stray::Dying(now + STRAY_LIFE),
                     Stray::Dying(death) if now < death => Stray::Dying(death),
@@ -189,10 +203,6 @@ impl Inquiry {
                 return Finding::Pause(now + REPLICATION_PAUSE);
             }
             (Stage::Replication { listed: true, end }, Answer::Offset(_)) => return Finding::Stored(end),
-            (Stage::Replication { end, .. }, Answer::Offset(_)) if end.0 < ticket.floor => {
-                // The centre has lost records that it had acknowledged, and the floor with them.
-                return self.skip_to(end, end, ticket);
-            }
             (Stage::Replication { end, .. }, Answer::Offset(_)) => return self.scan(end, ticket),
             (Stage::Scan { end }, Answer::Batches(headers)) => {
                 for header in headers {
@@ -203,6 +213,7 @@ impl Inquiry {
                         return self.skip_to(header.base, end, ticket);
                     }
                     ticket.floor = ticket.floor.max(header.end.0);
+                    self.searched_bytes += header.size_bytes as u64;
                 }
                 return self.scan(end, ticket);
             }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use dormouse_base::{LeaderEpoch, Offset};
 
-use super::{Receipts, Stream};
+use super::{Receipts, Stream, Trail};
 use crate::position::{Kept, Receipt};
 
 impl Stream {
@@ -39,9 +39,15 @@ impl Stream {
         }
     }
 
-    /// The batch of the latest receipt for `partition` is lost. The source's records begin at `start`.
-    pub fn revoke(&mut self, partition: i32, start: Offset) {
-        let vouched_for = Offset(self.receipts.revoke(partition));
+    /// The way to a survivor for [`Stream::revoke`], if there can be one.
+    pub fn trail(&self, partition: i32) -> Option<Trail> {
+        self.receipts.last_but_one(partition).copied().map(Trail::from_receipt)
+    }
+
+    /// The batch of the latest receipt for `partition` is lost, but not that of `survivor`.
+    /// The source's records begin at `start`.
+    pub fn revoke(&mut self, partition: i32, survivor: Option<Receipt>, start: Offset) {
+        let vouched_for = Offset(self.receipts.revoke(partition, survivor));
         self.restart_at(vouched_for.max(start).min(self.owed_from()));
     }
 

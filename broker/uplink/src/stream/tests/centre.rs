@@ -93,9 +93,8 @@ impl Partition {
     /// What an audit concludes.
     pub fn has_lost(&self, receipt: &Receipt) -> bool {
         let epoch_end = self.epoch_starts.get(receipt.reign as usize).copied().unwrap_or(self.end());
-        let found = self.log.iter().rfind(|(base, _)| *base <= receipt.offset);
         let is_other =
-            receipt.producer_id.is_none_or(|id| found.is_some_and(|(_, batch)| batch.producer_id != id));
+            !self.headers(Offset(receipt.offset)).next().is_some_and(|found| receipt.is_for(&found));
         epoch_end <= receipt.offset && (self.end() <= receipt.offset || is_other)
     }
 
@@ -112,19 +111,21 @@ impl Partition {
                 });
                 Answer::Producers { known: known.collect(), wall_clock_ms }
             }
-            Question::Batches(_) if self.unreadable => Answer::Unreadable,
-            Question::Batches(from) if from.0 < self.start => Answer::Deleted,
-            Question::Batches(from) => {
-                let headers = self.log.iter().map(|(base, batch)| Header {
-                    base: Offset(*base),
-                    end: Offset(base + batch.records.len() as i64),
-                    producer_id: batch.producer_id,
-                    epoch: batch.epoch,
-                });
-                let visible =
-                    headers.filter(|header| header.end > from && header.end.0 <= self.high_watermark);
-                Answer::Batches(visible.take(3).collect())
-            }
+            Question::Batches { .. } if self.unreadable => Answer::Unreadable,
+            Question::Batches { from, .. } if from.0 < self.start => Answer::Deleted,
+            Question::Batches { from, .. } => Answer::Batches(self.headers(from).take(3).collect()),
         }
+    }
+
+    /// What a consumer reads from an offset.
+    pub fn headers(&self, from: Offset) -> impl Iterator<Item = Header> {
+        let headers = self.log.iter().map(|(base, batch)| Header {
+            base: Offset(*base),
+            end: Offset(base + batch.records.len() as i64),
+            producer_id: batch.producer_id,
+            epoch: batch.epoch,
+            size_bytes: batch.records.len(),
+        });
+        headers.filter(move |header| header.end > from && header.end.0 <= self.high_watermark)
     }
 }

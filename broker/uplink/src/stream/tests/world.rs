@@ -13,6 +13,9 @@ use crate::position::{Destination, Intent, Placement, Position, decode, encode};
 use crate::stream::inquiry::STRAY_LIFE;
 use crate::stream::{Need, Outcome, Stream};
 
+/// A centre that went on losing records faster than they are sent would never have them all.
+const MAX_LOSSES: u32 = 10;
+
 /// Which faults a run suffers.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Faults {
@@ -39,6 +42,7 @@ pub struct World {
     /// Requests still on their way, with the time at which they arrive.
     strays: Vec<(Duration, usize, Batch)>,
     next_producer_id: i64,
+    losses: u32,
     began: Instant,
     rng: Rng,
 }
@@ -66,6 +70,7 @@ impl World {
             reigns: Rc::default(),
             strays: Vec::new(),
             next_producer_id: 0,
+            losses: 0,
             began: Instant::now(),
             rng,
         };
@@ -125,9 +130,11 @@ impl World {
         if self.fault(3) {
             self.centre[at].fail_over();
         }
-        if self.faults == Faults::Truncation && self.fault(2) {
+        if self.faults == Faults::Truncation && self.losses < MAX_LOSSES && self.fault(2) {
+            self.losses += 1;
             self.centre[at].lose(self.rng.usize(1..8));
-            // The broker that had them is gone, and the connection with it.
+            // The broker that had them is gone, and its connections with it.
+            self.strays.retain(|(_, partition, _)| *partition != at);
             self.refresh();
         }
         if self.fault(5) {
@@ -222,7 +229,11 @@ impl World {
             self.stream.audit_failed(self.now());
             self.refresh();
         } else if self.centre[at].has_lost(&receipt) {
-            self.stream.revoke(receipt.partition, Offset(0));
+            let survivor = self.stream.trail(receipt.partition).and_then(|mut trail| {
+                self.centre[at].headers(trail.next?).for_each(|header| trail.follow(header));
+                trail.survivor
+            });
+            self.stream.revoke(receipt.partition, survivor, Offset(0));
         } else {
             self.stream.confirm(receipt.partition, self.reigns[at]);
         }
@@ -299,13 +310,7 @@ impl World {
             }
             let expected =
                 (0..self.source.len() as i64).filter(|record| self.source[*record as usize].0 == at as i32);
-            // A stray can land just after a loss, ahead of the resend. It is then repeated in its place.
-            let mut log = partition.log.iter().flat_map(|(_, batch)| &batch.records);
-            let is_in_order = match self.faults {
-                Faults::Truncation => expected.into_iter().all(|record| log.any(|found| *found == record)),
-                _ => expected.eq(seen.iter().map(|(record, _)| *record)),
-            };
-            if !is_in_order {
+            if !expected.eq(seen.iter().map(|(record, _)| *record)) {
                 return Err(format!("partition {at} has lost or reordered records: {seen:?}"));
             }
         }
