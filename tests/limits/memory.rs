@@ -32,7 +32,9 @@ pub struct Options {
 
 type Load = fn(SocketAddr, i64);
 
-const LOADS: [(&str, Load); 7] = [
+/// The first is an ordinary site, after which an idle gateway must be small again.
+const LOADS: [(&str, Load); 8] = [
+    ("200 connections over 32 partitions", |broker, _| _ = send_readings(broker, "site", 200, 32, 1_000)),
     ("2,000 connections over 1,000 partitions", many_connections),
     ("Batches of the largest size, written and read", largest_batches),
     ("Consumers that stop reading", stalled_consumers),
@@ -48,8 +50,9 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
     println!("| Load | Budget MiB | Peak MiB | Seconds | Idle afterwards MiB |\n|---|--:|--:|--:|--:|");
     let alone = LOADS.iter().map(|load| (load.0, std::slice::from_ref(load)));
     let mut broken = Vec::new();
-    for (name, loads) in
-        alone.chain([("All at once", &LOADS[..])]).filter(|(name, _)| name.contains(&options.only))
+    for (name, loads) in alone
+        .chain([("All the others at once", &LOADS[1..])])
+        .filter(|(name, _)| name.contains(&options.only))
     {
         for &budget_mib in &options.budgets {
             let gateway =
@@ -59,12 +62,12 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
                 loads.iter().for_each(|(_, load)| _ = threads.spawn(|| load(address, options.count)))
             });
             let (peak_mib, seconds) = (memory_mib(id, "VmHWM"), start.elapsed().as_secs_f64());
-            let idle_mib = (loads.len() > 1).then(|| settled_mib(id));
+            let idle_mib = (loads.len() > 1 || name == LOADS[0].0).then(|| settled_mib(id));
             println!(
                 "| {name} | {budget_mib} | {peak_mib:.1} | {seconds:.1} | {} |",
                 idle_mib.map_or(String::new(), |mib| format!("{mib:.1}"))
             );
-            if peak_mib > budget_mib.into() || idle_mib > Some(IDLE_LIMIT_MIB) {
+            if peak_mib > budget_mib.into() || loads.len() == 1 && idle_mib > Some(IDLE_LIMIT_MIB) {
                 broken.push((name, budget_mib));
             }
         }
@@ -72,9 +75,9 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
     assert!(broken.is_empty(), "too much memory was used: {broken:?}");
 }
 
-/// Resident memory once it is within the idle limit, or after a minute.
+/// Resident memory once it is within the idle limit, or after twenty seconds.
 fn settled_mib(process_id: u32) -> f64 {
-    let deadline = Instant::now() + Duration::from_secs(60);
+    let deadline = Instant::now() + Duration::from_secs(20);
     while memory_mib(process_id, "VmRSS") > IDLE_LIMIT_MIB && Instant::now() < deadline {
         sleep(Duration::from_millis(200));
     }
@@ -87,22 +90,30 @@ fn topic(broker: SocketAddr, name: &str, partitions: i32) -> Client {
     client
 }
 
-fn many_connections(broker: SocketAddr, _: i64) {
-    let mut admin = topic(broker, "wide", 1_000);
+/// Each connection sends a reading in each round. They are left open.
+fn send_readings(
+    broker: SocketAddr,
+    name: &str,
+    connections: usize,
+    partitions: i32,
+    rounds: usize,
+) -> Vec<(Client, Producer)> {
+    let mut admin = topic(broker, name, partitions);
     let lines = Reading::lines(None, 2_000);
-    let mut senders: Vec<_> = (0..2_000).map(|_| (Client::connect(broker), admin.new_producer())).collect();
-    for round in 0..30 {
+    let mut senders: Vec<_> =
+        (0..connections).map(|_| (Client::connect(broker), admin.new_producer())).collect();
+    for round in 0..rounds {
         for (number, (client, producer)) in senders.iter_mut().enumerate() {
-            client.send_batches(
-                "wide",
-                [(
-                    number as i32 % 1_000,
-                    producer.batch(Codec::None, Some("key"), [&*lines[(number + round) % 2_000]]),
-                )],
-            );
+            let batch = producer.batch(Codec::None, Some("key"), [&*lines[(number + round) % lines.len()]]);
+            client.send_batches(name, [(number as i32 % partitions, batch)]);
         }
         senders.iter_mut().for_each(|(client, _)| _ = client.acknowledgement().unwrap());
     }
+    senders
+}
+
+fn many_connections(broker: SocketAddr, _: i64) {
+    let mut senders = send_readings(broker, "wide", 2_000, 1_000, 30);
     // Then all of them wait for records, and some ask about everything.
     (0..)
         .zip(&mut senders)

@@ -91,6 +91,32 @@ fn senders_that_stall_hold_nobody_up() {
 }
 
 #[test]
+fn a_sender_that_drips_loses_its_memory_to_one_that_waits() {
+    let gateway = Gateway::new(crate::DORMOUSE).with("--memory", "16MiB").started();
+    let mut honest = Client::connect(gateway.address());
+    let batch = honest.new_producer().batch(Codec::None, None, [&*"x".repeat(1_000_000)]);
+    // Batches for a topic that does not exist are passed over a little at a time.
+    let mut request = Client::produce_request("none", [(0, batch)]);
+    request.topic_data.push(request.topic_data[0].clone());
+    let dripped = Client::frame(&request, 9, 0);
+    let dripping = send(gateway.address(), &dripped[..1_000]);
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            for drop in dripped[1_000..].chunks(512).take(600) {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                if dripping.socket().write_all(drop).is_err() {
+                    break;
+                }
+            }
+        });
+        assert!(honest.call(&MetadataRequest::default(), 9).topics.is_empty());
+        let many = MetadataRequest::default().with_topics(Some(vec![Default::default(); 4_000]));
+        assert_eq!(honest.call(&many, 9).topics.len(), 1);
+        last_words(&dripping);
+    });
+}
+
+#[test]
 fn damaged_requests_crash_neither_listener() {
     let mut scene = Scene::new();
     let mut random = fastrand::Rng::with_seed(1);

@@ -25,7 +25,11 @@ pub struct Budget(Rc<Pool>);
 struct Pool {
     capacity_bytes: usize,
     free_bytes: Cell<usize>,
+    /// What only [`Grant::try_resize_with_reserve`] may take.
+    reserve_bytes: usize,
     waiters: Cell<usize>,
+    /// Where takers wait when this pool is empty, if not here.
+    overflow: Option<Rc<Pool>>,
     /// Held by the first waiter, so that a large request is not starved by small ones.
     turn: Mutex<()>,
     released: Event,
@@ -42,10 +46,16 @@ pub struct Grant {
 impl Budget {
     /// A pool with all of its bytes free.
     pub fn new(capacity_bytes: usize) -> Self {
+        Self::with(capacity_bytes, 0, None)
+    }
+
+    pub(crate) fn with(capacity_bytes: usize, reserve_bytes: usize, overflow: Option<&Budget>) -> Self {
         Self(Rc::new(Pool {
             capacity_bytes,
-            free_bytes: Cell::new(capacity_bytes),
+            free_bytes: Cell::new(capacity_bytes + reserve_bytes),
+            reserve_bytes,
             waiters: Cell::new(0),
+            overflow: overflow.map(|budget| budget.0.clone()),
             turn: Mutex::new(()),
             released: Event::new(),
         }))
@@ -58,7 +68,7 @@ impl Budget {
 
     /// What is not taken now.
     pub fn free_bytes(&self) -> usize {
-        self.0.free_bytes.get()
+        self.0.free_bytes.get().saturating_sub(self.0.reserve_bytes)
     }
 
     /// Whether any task waits for bytes. One that holds some for a stalled peer should then give up.
@@ -93,8 +103,10 @@ impl Budget {
     }
 
     fn take_if_free(&self, bytes: usize) -> Option<Grant> {
-        self.0.free_bytes.set(self.free_bytes().checked_sub(bytes)?);
-        Some(Grant { pool: self.0.clone(), bytes })
+        (bytes <= self.free_bytes()).then(|| {
+            self.0.free_bytes.set(self.0.free_bytes.get() - bytes);
+            Grant { pool: self.0.clone(), bytes }
+        })
     }
 }
 
@@ -106,7 +118,10 @@ impl Grant {
 
     /// Whether another task waits for the pool that this came from.
     pub fn is_wanted(&self) -> bool {
-        self.pool.waiters.get() > 0
+        let Pool { waiters, overflow, free_bytes, capacity_bytes, .. } = &*self.pool;
+        let is_overflowing =
+            |other: &Rc<Pool>| other.waiters.get() > 0 && free_bytes.get() < capacity_bytes / 8;
+        waiters.get() > 0 || overflow.as_ref().is_some_and(is_overflowing)
     }
 
     /// Gives back all but `bytes`.
@@ -114,7 +129,7 @@ impl Grant {
         let released = self.bytes.saturating_sub(bytes);
         self.bytes -= released;
         self.pool.free_bytes.set(self.pool.free_bytes.get() + released);
-        if self.is_wanted() {
+        if self.pool.waiters.get() > 0 {
             self.pool.released.notify(1);
         }
     }
@@ -122,6 +137,13 @@ impl Grant {
     /// Holds exactly `bytes` from now on, if that many can be had without waiting.
     #[must_use = "when it fails, the grant is as it was"]
     pub fn try_resize(&mut self, bytes: usize) -> bool {
+        let spare_bytes = self.pool.free_bytes.get().saturating_sub(self.pool.reserve_bytes);
+        bytes <= self.bytes + spare_bytes && self.try_resize_with_reserve(bytes)
+    }
+
+    /// Like [`try_resize`](Self::try_resize), for the gateway's own state, which peers must not crowd out.
+    #[must_use = "when it fails, the grant is as it was"]
+    pub fn try_resize_with_reserve(&mut self, bytes: usize) -> bool {
         let Some(free) = (self.pool.free_bytes.get() + self.bytes).checked_sub(bytes) else { return false };
         if bytes > self.bytes {
             self.pool.free_bytes.set(free);
@@ -184,6 +206,14 @@ mod tests {
         drop(first);
         assert_eq!(block_on(second).bytes(), 40);
         assert!(!budget.is_contended());
+    }
+
+    #[test]
+    fn the_reserve_is_left_when_all_else_is_taken() {
+        let budget = Budget::with(100, 10, None);
+        let (mut peers, mut own) = (budget.try_take(100).unwrap(), budget.try_take(0).unwrap());
+        assert!(budget.try_take(1).is_none() && !peers.try_resize(101));
+        assert!(own.try_resize_with_reserve(10) && !own.try_resize_with_reserve(11));
     }
 
     #[test]

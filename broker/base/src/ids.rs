@@ -40,6 +40,11 @@ identifier! {
     LogId(u64)
 }
 
+impl LogId {
+    /// The log of the commands that say what all other logs are.
+    pub const METADATA: LogId = LogId(0);
+}
+
 impl Add<i64> for Offset {
     type Output = Offset;
 

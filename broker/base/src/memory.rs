@@ -10,7 +10,7 @@ const MIB: usize = 1 << 20;
 /// the main thread, such as inflating a batch.
 #[derive(Clone, Debug)]
 pub struct Memory {
-    /// What lives as long as a peer wants: connections, sessions, state tables. Only ever
+    /// What lives as long as a peer wants: connections, sessions, state tables (which have a reserve in it). Only ever
     /// [`try_take`](Budget::try_take) from it, and refuse the newcomer when it is empty.
     pub sessions: Budget,
     /// The uplink's reserve, so that busy producers cannot keep records from leaving.
@@ -37,9 +37,12 @@ impl Memory {
     /// Shares out `total_bytes`.
     pub fn new(total_bytes: usize) -> Self {
         let share = |sixty_fourths: usize| total_bytes / 64 * sixty_fourths;
-        let lanes = |main| Lanes { main: Budget::new(share(main)), express: Budget::new(share(1)) };
+        let lanes = |sixty_fourths| {
+            let main = Budget::new(share(sixty_fourths));
+            Lanes { express: Budget::with(share(1), 0, Some(&main)), main }
+        };
         Self {
-            sessions: Budget::new(share(14)),
+            sessions: Budget::with(share(14), share(1), None),
             uplink: Budget::new(share(8)),
             storage_bytes: share(14),
             requests: lanes(4),

@@ -20,7 +20,7 @@ pub fn run(Args { folder }: Args) -> Result<()> {
     // What recovery would log is in the report.
     log::set_max_level(log::LevelFilter::Off);
     let context = || format!("cannot check {folder:?}");
-    let disk = Arc::new(Folder::open(&folder).with_context(context)?);
+    let disk = Arc::new(Folder::open(&folder).with_context(context)?.read_only());
     let style = indicatif::ProgressStyle::with_template("{wide_bar} {percent}%")?;
     let bar = ProgressBar::new(PROGRESS_STEPS).with_style(style);
     let report = dormouse_node::check(disk, |done| bar.set_position((done * PROGRESS_STEPS as f64) as u64));

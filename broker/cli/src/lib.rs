@@ -21,7 +21,7 @@ use clap::Parser;
 #[command(name = "dormouse", version)]
 enum Command {
     /// Run the gateway
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Send the lines of standard input to a topic
     Produce(produce::Args),
     /// Print a topic's records, one a line
@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
         .format_target(false)
         .init();
     let outcome = match command {
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),

@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
         .context("cannot raise the limit on open files")?;
 
-    resident::share_one_heap();
+    resident::tune_heap(args.memory);
     let folder = Folder::create(&data_dir).with_context(in_folder)?;
     let executor = Rc::new(LocalExecutor::new());
     smol::block_on(executor.run(serve(args, folder, &data_dir, &executor)))
@@ -78,9 +78,11 @@ async fn serve(
         board: args.board_id.or_else(uplink::board_serial),
         clock: Clock::default(),
     };
-    let node = Node::open(Arc::new(folder), config, executor)
-        .await
-        .with_context(|| format!("cannot open the data folder {data_dir:?}"))?;
+    let opened = async { Node::open(Arc::new(folder), config, executor).await.map(Some) };
+    let opened = opened.or(async { Ok(signals.next().await.and(None)) }).await;
+    let Some(node) = opened.with_context(|| format!("cannot open the data folder {data_dir:?}"))? else {
+        return Ok(());
+    };
     log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
 
     let mut parts = Parts::new(executor);
@@ -101,7 +103,7 @@ async fn serve(
         Err(watched.failed().await)
     });
 
-    parts.start("cannot release memory", resident::release_when_idle(node.clone()));
+    parts.start("cannot release memory", resident::release_unused(node.clone(), args.memory));
 
     let signal = executor
         .spawn(async move { signals.next().await.transpose().map(drop).context("cannot wait for signals") });

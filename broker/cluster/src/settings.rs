@@ -114,7 +114,8 @@ impl TopicSettings {
         self.get(DISK_FULL_POLICY) == "drop-oldest"
     }
 
-    fn cleans_by(&self, policy: &str) -> bool {
+    /// Whether `cleanup.policy` includes `policy`.
+    pub fn cleans_by(&self, policy: &str) -> bool {
         self.get(CLEANUP_POLICY).contains(policy)
     }
 

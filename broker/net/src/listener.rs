@@ -2,10 +2,12 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use dormouse_base::{Budget, throttled};
+use rustix::process::{Resource, getrlimit};
 use smol::future::FutureExt;
 use smol::{Async, LocalExecutor, Timer};
 
@@ -16,6 +18,8 @@ use crate::reactor::Reactor;
 const BACKLOG: i32 = 4096;
 /// What a connection costs beside its future: the task's header and its entry in the reactor.
 const OVERHEAD_BYTES: usize = 256;
+/// Descriptors that are kept for storage and the uplink.
+const SPARE_FILES: u64 = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// A bound TCP port.
@@ -85,6 +89,13 @@ impl Listener {
 
     async fn accept(&self) -> io::Result<Socket> {
         let (stream, peer) = self.listener.read_with(TcpListener::accept).await?;
+        // The system gives out the lowest free number, so this one says how many are open.
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        if stream.as_raw_fd() as u64 + SPARE_FILES >= limit {
+            return Err(io::Error::other(format!(
+                "the limit of {limit} open files (ulimit -n) is nearly reached"
+            )));
+        }
         Socket::new(stream, peer, self.reactor.clone())
     }
 }

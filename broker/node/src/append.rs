@@ -94,8 +94,8 @@ impl Node {
         }))
     }
 
-    /// Whether a producer that is unknown to a partition could have been forgotten, rather than be new.
-    pub fn may_have_forgotten(&self, _partition: &Partition, id: ProducerId) -> bool {
+    /// Whether a producer that is unknown could have been forgotten, rather than be new.
+    pub fn may_have_forgotten(&self, id: ProducerId) -> bool {
         self.store().may_have_forgotten(id)
     }
 
@@ -179,19 +179,21 @@ impl Node {
         let epoch = partition.leader_epoch()?;
         let view = batch.as_ref().expect("a batch is appended once").batch();
         let (bytes, header) = (view.bytes().len(), view.header());
+        let room = self.store().room(bytes, partition.is_internal());
         let original = match header.producer() {
             None => None,
             Some(producer) => match self.store().producer(partition.log(), producer.id) {
                 Ok(Some(state)) => sequence::check(state, &header, order)?,
                 Ok(None) if order == Order::Ascending => None,
                 Ok(None) => self.0.refused_firsts.borrow().check(partition.log(), producer).map(|()| None)?,
+                // On a full disk, producers that are loaded cannot be moved out of memory again.
+                Err(_) if room == Room::Full => return Ok(Attempt::NoRoom(room)),
                 Err(cold) => return Ok(Attempt::Cold(cold)),
             },
         };
         if let Some(original) = original {
             return Ok(Attempt::Done(self.pending(partition, epoch, original)));
         }
-        let room = self.store().room(bytes, partition.is_internal());
         let Some(batch) = batch.take_if(|_| room == Room::Ready) else { return Ok(Attempt::NoRoom(room)) };
         let offsets = self.store_mut().append(partition.log(), epoch, batch);
         self.commit_in_time();
@@ -204,6 +206,7 @@ impl Node {
 }
 
 fn check_keys(batch: &ValidBatch) -> Result<(), dormouse_records::Error> {
+    let _turn = batch.batch().turn_to_inflate();
     let mut records = batch.batch().records()?;
     while let Some(record) = records.next_record()? {
         record.key.ok_or(dormouse_records::Error::Invalid("each record of a compacted topic needs a key"))?;

@@ -53,6 +53,7 @@ pub fn check(disk: Arc<dyn Disk>, mut progress: impl FnMut(f64)) -> Result<Repor
             }
         }
         report.damage.extend(node.store().damage().iter().map(|damage| node.describe(damage)));
+        report.damage.extend(node.orphans());
         node.close();
         Ok(report)
     }))

@@ -5,12 +5,12 @@ use std::rc::Rc;
 use dormouse_base::{LogId, Offset, ProducerId};
 use dormouse_cluster::{Command, Effect, Metadata, Refusal, TopicMetadata, TopicSettings};
 use dormouse_records::{BatchBuilder, Codec};
+use dormouse_storage::Span;
 use uuid::Uuid;
 
 use crate::partition::TopicState;
 use crate::{Error, Node, Partition, Topic, identity};
 
-pub(crate) const METADATA_LOG: LogId = LogId(0);
 /// After this many commands, a snapshot replaces them.
 const COMMANDS_KEPT: i64 = 128;
 /// One flush reserves this many. Those left at a restart are never used.
@@ -110,15 +110,31 @@ impl Node {
         lost_commands += self.0.commands.high_watermark() - next;
 
         for (&log, partition) in self.0.partitions.borrow().iter() {
-            self.store_mut().skip_to(log, Offset(lost_offsets));
-            partition.advance(self.store().span(log));
+            if self.store().span(log).end == Offset(0) {
+                self.store_mut().skip_to(log, Offset(lost_offsets));
+                partition.advance(self.store().span(log));
+            }
         }
+        self.orphans().iter().for_each(|orphan| log::error!("{orphan}"));
         let mut metadata = self.0.metadata.borrow().clone();
         if identity::claim(&mut metadata, self.0.config.board.as_deref()) || lost_commands > 0 {
             metadata.next_producer_id.0 += lost_commands * PRODUCER_ID_BLOCK;
             self.restore(metadata).await?;
         }
         self.propose(Command::NodeStarted(self.id())).await
+    }
+
+    /// A line for each log whose topic was lost with damaged commands.
+    pub(crate) fn orphans(&self) -> Vec<String> {
+        let (store, partitions) = (self.store(), self.0.partitions.borrow());
+        let describe = |log| {
+            let Span { start, end, .. } = store.span(log);
+            format!(
+                "damage on disk: log {log} has lost its topic, so offsets {start} to {} cannot be read",
+                end + -1
+            )
+        };
+        store.logs().filter(|log| !partitions.contains_key(log)).map(describe).collect()
     }
 
     /// Runs one change at a time, as a task of its own: a caller that gives up must not leave a command
@@ -152,6 +168,8 @@ impl Node {
             is_internal,
         })
         .await?;
+        // All of the topic's records depend on that command. The journal has one copy of it, and a checkpoint two.
+        self.store_mut().request_checkpoint();
         self.0.topics.borrow().get(name).cloned().ok_or(Error::Deleted)
     }
 

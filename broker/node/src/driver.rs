@@ -5,7 +5,7 @@ use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dormouse_base::throttled;
+use dormouse_base::{LogId, Offset, throttled};
 use dormouse_storage::{
     Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Retention, Room, Written,
 };
@@ -187,11 +187,15 @@ impl Node {
     }
 
     pub(crate) fn describe(&self, Damage { log, offsets }: &Damage) -> String {
+        let place = self.name_of(*log);
+        format!("damage on disk: offsets {} to {} of {place} cannot be read", offsets.start, offsets.end + -1)
+    }
+
+    fn name_of(&self, log: LogId) -> String {
         let name = |partition: &Partition| {
             format!("topic {:?}, partition {}", partition.topic_name(), partition.index())
         };
-        let place = self.0.partitions.borrow().get(log).map_or_else(|| format!("log {log}"), name);
-        format!("damage on disk: offsets {} to {} of {place} cannot be read", offsets.start, offsets.end + -1)
+        self.0.partitions.borrow().get(&log).map_or_else(|| format!("log {log}"), name)
     }
 
     pub(crate) async fn drive(self, outcomes: Receiver<Outcome>) {
@@ -299,15 +303,13 @@ impl Node {
         // If the filesystem cannot say, a write that does not fit will.
         let available_bytes = self.0.disk.available_bytes().unwrap_or(u64::MAX);
         let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
-        let dropped = store
-            .sweep(available_bytes, |log| partitions.get(&log).map_or(Retention::KEEP, Partition::retention));
+        // Nobody can read a log that has lost its topic, so it must not keep the disk full.
+        let orphan = Retention { expendable_before: Offset(i64::MAX), ..Retention::KEEP };
+        let dropped =
+            store.sweep(available_bytes, |log| partitions.get(&log).map_or(orphan, Partition::retention));
         for (log, records) in dropped {
-            let (partition, total) = (&partitions[&log], store.dropped_records(log));
-            let (topic, index) = (partition.topic_name(), partition.index());
-            throttled!(
-                Warn,
-                "the disk is full: dropped {records} records of {topic:?}, partition {index}, and {total} in all"
-            );
+            let (place, total) = (self.name_of(log), store.dropped_records(log));
+            throttled!(Warn, "the disk is full: dropped {records} records of {place}, and {total} in all");
         }
         if store.has_changes() {
             partitions.iter().for_each(|(&log, partition)| partition.advance(store.span(log)));

@@ -9,7 +9,7 @@ pub struct DiskHealth {
     pub used_bytes: u64,
     /// The most that it may take.
     pub budget_bytes: u64,
-    /// Records that were owed upstream, and were dropped for a full disk.
+    /// Records with no copy upstream that were dropped for a full disk.
     pub dropped_records: u64,
 }
 

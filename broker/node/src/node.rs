@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dormouse_base::{Clock, LeaderEpoch, LogId, Memory, NodeId, Offset};
+use dormouse_base::{Clock, LeaderEpoch, LogId, Memory, NodeId, Offset, throttled};
 use dormouse_cluster::{Leadership, Metadata};
 use dormouse_storage::{Disk, Limits, Storage, Store};
 use event_listener::{Event, EventListener};
@@ -17,7 +17,6 @@ use smol::future::BoxedLocal;
 use smol::lock::Mutex;
 use uuid::Uuid;
 
-use crate::controller::METADATA_LOG;
 use crate::dead_letters::SharedTally;
 use crate::driver::Driver;
 use crate::questions::Handlers;
@@ -25,6 +24,7 @@ use crate::sequence::RefusedFirsts;
 use crate::{Error, Partition, Topic};
 
 const NODE_ID: NodeId = NodeId(1);
+const RECOVERY_RETRY: Duration = Duration::from_secs(2);
 
 /// What a node is started with.
 #[derive(Clone, Debug)]
@@ -99,19 +99,27 @@ impl Node {
         executor: &LocalExecutor<'_>,
     ) -> Result<Self, Error> {
         let limits = Limits::new(config.memory.storage_bytes, config.disk_bytes);
-        let Storage { store, journal, archive, lost_offsets } = dormouse_storage::open(disk.clone(), limits)?;
+        let Storage { store, journal, archive, lost_offsets } = loop {
+            match dormouse_storage::open(disk.clone(), limits) {
+                Err(error @ dormouse_storage::Error::Full) => {
+                    throttled!(Error, "waiting to recover the data folder: {error}")
+                }
+                opened => break opened?,
+            }
+            smol::Timer::after(RECOVERY_RETRY).await;
+        };
         let (driver, outcomes) = Driver::start(journal, archive)?;
         let (changes, queued_changes) = channel::bounded::<BoxedLocal<()>>(1);
 
         let alone = Leadership {
-            log: METADATA_LOG,
+            log: LogId::METADATA,
             leader: Some(NODE_ID),
             epoch: LeaderEpoch(0),
             replicas: vec![NODE_ID],
             in_sync: vec![NODE_ID],
         };
         let commands = Partition::new(Metadata::INTERNAL_PREFIX.into(), 0, NODE_ID, alone, None, false);
-        commands.advance(store.span(METADATA_LOG));
+        commands.advance(store.span(LogId::METADATA));
         let node = Self(Rc::new(Shared {
             config,
             disk,
@@ -123,7 +131,7 @@ impl Node {
             waiting_appends: Rc::new(()),
             refused_firsts: RefCell::default(),
             metadata: RefCell::default(),
-            partitions: RefCell::new([(METADATA_LOG, commands.clone())].into()),
+            partitions: RefCell::new([(LogId::METADATA, commands.clone())].into()),
             commands,
             changes,
             producer_ids: RefCell::new(0..0),
@@ -211,13 +219,9 @@ impl Node {
         self.0.topics_changed.listen()
     }
 
-    /// Deletes the records before `start`, for good. Unless `force` is set, none of them may be owed upstream.
-    pub async fn delete_records(
-        &self,
-        partition: &Partition,
-        start: Offset,
-        force: bool,
-    ) -> Result<(), Error> {
+    /// Deletes the records before `start`. Unless `force` is set, none of them may be owed upstream.
+    /// It lasts once [`flushed`](Self::flushed) returns.
+    pub fn delete_records(&self, partition: &Partition, start: Offset, force: bool) -> Result<(), Error> {
         partition.leader_epoch()?;
         if !(Offset(0)..=partition.high_watermark()).contains(&start) {
             return Err(Error::OffsetOutOfRange);
@@ -226,6 +230,11 @@ impl Node {
             owed if owed > 0 && !force => return Err(Error::StillOwed(owed)),
             _ => self.trim(partition, start),
         }
+        Ok(())
+    }
+
+    /// Waits until every change so far has been flushed.
+    pub async fn flushed(&self) -> Result<(), Error> {
         let commit = self.store().next_commit();
         while !self.store().has_flushed(commit) {
             self.check_running()?;

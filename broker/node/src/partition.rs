@@ -92,6 +92,7 @@ impl Partition {
             compaction: settings.compaction(),
             pinned_from: Offset(i64::MAX),
             expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
+            copied_before: Offset(0),
         });
         Self(Rc::new(PartitionState {
             topic,
@@ -180,7 +181,12 @@ impl Partition {
         let Some(mirrored) = self.0.mirrored.get() else { return own };
         // A compacted topic is state: its oldest records may be the only ones of their keys.
         let expendable = if self.is_compacted() { Offset(0) } else { mirrored };
-        Retention { pinned_from: mirrored, expendable_before: own.expendable_before.max(expendable), ..own }
+        Retention {
+            pinned_from: mirrored,
+            copied_before: mirrored,
+            expendable_before: own.expendable_before.max(expendable),
+            ..own
+        }
     }
 
     /// Takes in how far the local log reaches.

@@ -33,7 +33,7 @@ pub struct Answering {
 }
 
 impl Node {
-    /// Has `handler` answer the questions on `subject`. It is dropped midway if the asker hangs up.
+    /// Has `handler` answer the questions on `subject`. It runs to its end even if the asker hangs up.
     pub fn answer(
         &self,
         subject: &'static str,

@@ -46,6 +46,7 @@ impl Node {
         let mut query =
             Query { since_ms: timestamp_ms, ..Query::new(partition.start(), partition.high_watermark(), 1) };
         while let Ok(batch) = Batch::first(&self.find(partition, query).await?) {
+            let _turn = batch.turn_to_inflate();
             let mut records = batch.records()?;
             while let Some(record) = records.next_record()? {
                 if record.timestamp_ms >= timestamp_ms && record.offset >= partition.start() {

@@ -29,6 +29,23 @@ pub struct StateTable {
 impl Node {
     /// Opens the table of this name, which is made if need be. Open each table once.
     pub async fn table(&self, name: &str) -> Result<StateTable, Error> {
+        self.open_table(name, |_| {}).await
+    }
+
+    /// Opens a table whose entries grant access. Damaged records may have revoked any entry that is older than
+    /// they are, so those are all dropped.
+    pub async fn access_table(&self, name: &str) -> Result<StateTable, Error> {
+        self.open_table(name, |table| {
+            let dropped = table.entries.take().len();
+            table.memory.borrow_mut().shrink_to(0);
+            if dropped > 0 {
+                log::error!("the table {name:?} is damaged, so {dropped} entries no longer grant access; add them again");
+            }
+        })
+        .await
+    }
+
+    async fn open_table(&self, name: &str, at_gap: impl Fn(&StateTable)) -> Result<StateTable, Error> {
         let table = StateTable {
             node: self.clone(),
             partition: self.internal_partition(name).await?,
@@ -37,7 +54,11 @@ impl Node {
             logged_bytes: Cell::new(0),
             turn: Mutex::new(()),
         };
+        let mut next = table.partition.start();
         self.scan(&table.partition, |record| {
+            if record.offset > std::mem::replace(&mut next, record.offset + 1) {
+                at_gap(&table);
+            }
             let key = record.key.unwrap_or_default();
             let held_bytes = table.memory.borrow().bytes();
             table.charge(held_bytes + cost(key, record.value))?;
@@ -45,6 +66,9 @@ impl Node {
             Ok(())
         })
         .await?;
+        if next < table.partition.high_watermark() {
+            at_gap(&table);
+        }
         Ok(table)
     }
 }
@@ -127,7 +151,11 @@ impl StateTable {
     }
 
     fn charge(&self, total_bytes: usize) -> Result<(), Error> {
-        if self.memory.borrow_mut().try_resize(total_bytes) { Ok(()) } else { Err(Error::TableFull) }
+        if self.memory.borrow_mut().try_resize_with_reserve(total_bytes) {
+            Ok(())
+        } else {
+            Err(Error::TableFull)
+        }
     }
 
     /// The new value has been charged for. This gives back what the old one took.

@@ -111,6 +111,7 @@ fn one_flush_serves_every_partition_that_is_waiting() {
     let disk = SimDisk::new(1);
     with_node(&disk, Config { default_partitions: 20, ..Config::default() }, async |node| {
         let topic = node.topic_or_create("readings").await.unwrap();
+        until(|| node.store().is_settled()).await;
         let (before_bytes, mut waiting) = (disk.written_bytes(), Vec::new());
         for partition in topic.partitions() {
             waiting.push(node.append(partition, batch(b"21.5", None)).await.unwrap());
@@ -238,7 +239,7 @@ fn a_full_disk_refuses_producers_until_records_are_mirrored() {
         // What would empty it still works.
         assert_eq!(Batches::new(&node.read(&partition, Offset(0), 1).await.unwrap()).count(), 1);
         table.write([(b"position".to_vec(), Some(vec![1]))]).await.unwrap();
-        assert!(matches!(node.delete_records(&partition, Offset(1), false).await, Err(Error::StillOwed(1))));
+        assert!(matches!(node.delete_records(&partition, Offset(1), false), Err(Error::StillOwed(1))));
         assert!(matches!(
             node.delete_topic(node.topic("readings").unwrap(), false).await,
             Err(Error::StillOwed(_))
@@ -257,22 +258,24 @@ fn a_full_disk_refuses_producers_until_records_are_mirrored() {
 
 #[test]
 fn a_topic_can_choose_to_drop_its_oldest_records() {
-    let disk = SimDisk::new(1);
-    with_node(
-        &disk,
-        Config { disk_bytes: Limits::MIN_DISK_BYTES, mirrored: true, ..Config::default() },
-        async |node| {
-            let partition =
-                topic_with(node, "lossy", &[("disk.full.policy", "drop-oldest")]).await.partitions()[0]
-                    .clone();
-            for _ in 0..150 {
-                store(node, &partition, noise(500_000)).await.unwrap();
-                assert!(disk.used_bytes() <= Limits::MIN_DISK_BYTES);
-            }
-            assert!(partition.start() > Offset(0));
-            assert_eq!(node.store().dropped_records(partition.log()), partition.start().0 as u64);
-        },
-    );
+    for mirrored in [true, false] {
+        let disk = SimDisk::new(1);
+        with_node(
+            &disk,
+            Config { disk_bytes: Limits::MIN_DISK_BYTES, mirrored, ..Config::default() },
+            async |node| {
+                let partition =
+                    topic_with(node, "lossy", &[("disk.full.policy", "drop-oldest")]).await.partitions()[0]
+                        .clone();
+                for _ in 0..150 {
+                    store(node, &partition, noise(500_000)).await.unwrap();
+                    assert!(disk.used_bytes() <= Limits::MIN_DISK_BYTES);
+                }
+                assert!(partition.start() > Offset(0));
+                assert_eq!(node.store().dropped_records(partition.log()), partition.start().0 as u64);
+            },
+        );
+    }
 }
 
 #[test]
@@ -319,8 +322,46 @@ fn an_idle_node_writes_nothing() {
     let disk = SimDisk::new(1);
     with_node(&disk, Config::default(), async |node| {
         store(node, &partition(node).await, batch(b"21.5", None)).await.unwrap();
+        until(|| node.store().is_settled()).await;
         let before_bytes = disk.written_bytes();
         Timer::after(Duration::from_millis(2_100)).await;
         assert_eq!(disk.written_bytes(), before_bytes);
+    });
+}
+
+/// Garbles the first place in `file` that holds `text`.
+fn damage(disk: &SimDisk, file: &str, text: &[u8]) {
+    let (file, mut bytes) = (disk.mount().open(file).unwrap(), vec![0; 1 << 20]);
+    file.read_at(&mut bytes, 0).unwrap();
+    file.write_at(b"?", bytes.windows(text.len()).position(|window| window == text).unwrap() as u64).unwrap();
+    file.flush().unwrap();
+}
+
+#[test]
+fn a_damaged_revocation_does_not_give_access_back() {
+    let disk = SimDisk::new(1);
+    with_node(&disk, Config::default(), async |node| {
+        let table = node.access_table("keys").await.unwrap();
+        table.write([(b"thief".to_vec(), Some(b"secret".to_vec()))]).await.unwrap();
+        until(|| node.store().is_settled()).await;
+        table.write([(b"thief".to_vec(), None), (b"marker".to_vec(), None)]).await.unwrap();
+        table.write([(b"later".to_vec(), Some(b"secret".to_vec()))]).await.unwrap();
+    });
+    damage(&disk, "journal", b"marker");
+    with_node(&disk, Config::default(), async |node| {
+        assert_eq!(node.access_table("keys").await.unwrap().keys(|_| true), [b"later"]);
+    });
+}
+
+#[test]
+fn a_topic_outlives_damage_to_the_commit_that_made_it() {
+    let disk = SimDisk::new(1);
+    with_node(&disk, Config::default(), async |node| {
+        store(node, &partition(node).await, batch(b"21.5", None)).await.unwrap();
+        until(|| node.store().is_settled()).await;
+    });
+    damage(&disk, "journal", b"readings");
+    with_node(&disk, Config::default(), async |node| {
+        assert_eq!(node.topic("readings").unwrap().partitions()[0].high_watermark(), Offset(1));
     });
 }

@@ -1,9 +1,11 @@
 //! A length-checked view of a batch.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use dormouse_base::Offset;
 
 use crate::header::{self, field};
-use crate::{Error, Header, Records};
+use crate::{Codec, Error, Header, Records};
 
 /// One whole batch. Only its length and format have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +62,13 @@ impl<'a> Batch<'a> {
     /// Reads its records one at a time, inflating them as it goes.
     pub fn records(&self) -> Result<Records<'a>, Error> {
         Records::new(self.header(), self.payload())
+    }
+
+    /// A decoder can hold megabytes, so threads that read compressed batches take turns. Never hold it across an await.
+    pub fn turn_to_inflate(&self) -> Option<MutexGuard<'static, ()>> {
+        static TURN: Mutex<()> = Mutex::new(());
+        (self.header().codec() != Ok(Codec::None))
+            .then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

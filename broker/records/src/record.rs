@@ -67,7 +67,13 @@ impl<'a> Records<'a> {
             Inflated::Whole(bytes) => (bytes, None),
             Inflated::Stream(stream) => (Cow::Owned(Vec::new()), Some(stream)),
         };
-        Ok(Self { header, unread: header.record_count, buffer, position: 0, stream, inflated_bytes: 0 })
+        let inflated_bytes = buffer.len();
+        Ok(Self { header, unread: header.record_count, buffer, position: 0, stream, inflated_bytes })
+    }
+
+    /// How many bytes of records there have been so far.
+    pub fn inflated_bytes(&self) -> usize {
+        self.inflated_bytes
     }
 
     /// The next record, or `None` after the last.
@@ -85,7 +91,7 @@ impl<'a> Records<'a> {
         }
         self.unread -= 1;
         let length =
-            varint::take(&mut rest).and_then(|length| usize::try_from(length).ok()).ok_or(MALFORMED)?;
+            varint::take_short(&mut rest).and_then(|length| usize::try_from(length).ok()).ok_or(MALFORMED)?;
         self.position = self.buffer.len() - rest.len();
         if length > MAX_BATCH_BYTES && matches!(self.buffer, Cow::Owned(_)) {
             return Err(Error::TooLarge("a record inflates to more than 1,048,588 bytes"));
@@ -129,9 +135,9 @@ fn parse<'a>(header: &Header, body: &'a [u8]) -> Option<Record<'a>> {
     let own_timestamp_ms = header.first_timestamp_ms.wrapping_add(varint::take(rest)?);
     let timestamp_ms =
         if header.attributes & LOG_APPEND_TIME == 0 { own_timestamp_ms } else { header.max_timestamp_ms };
-    let offset = header.base_offset + varint::take(rest)?;
+    let offset = header.base_offset + varint::take_short(rest)?;
     let (key, value) = (take_bytes(rest)?, take_bytes(rest)?);
-    let headers = Headers { count: usize::try_from(varint::take(rest)?).ok()?, bytes: rest };
+    let headers = Headers { count: usize::try_from(varint::take_short(rest)?).ok()?, bytes: rest };
     let mut unchecked = headers;
     for _ in 0..headers.count {
         unchecked.next()?;
@@ -142,7 +148,7 @@ fn parse<'a>(header: &Header, body: &'a [u8]) -> Option<Record<'a>> {
 /// The outer `None` is malformed input; the inner one is null.
 #[inline]
 fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    match varint::take(input)? {
+    match varint::take_short(input)? {
         -1 => Some(None),
         length => input.split_off(..usize::try_from(length).ok()?).map(Some),
     }

@@ -26,6 +26,7 @@ impl ValidBatch {
         // Some producers leave the maximum unset, or set flags that are the broker's to set.
         let mut header =
             Header { attributes: stated.attributes & CODEC_BITS, max_timestamp_ms: -1, ..stated };
+        let _turn = batch.turn_to_inflate();
         let mut records = crate::Records::new(header, batch.payload())?;
         let mut expected = header.base_offset;
         while let Some(record) = records.next_record()? {

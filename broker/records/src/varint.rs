@@ -42,6 +42,13 @@ pub fn take(input: &mut &[u8]) -> Option<i64> {
     take_unsigned(input).map(|raw| (raw >> 1) as i64 ^ -((raw & 1) as i64))
 }
 
+/// Takes a signed value of at most five bytes, as Java reads a 32-bit one.
+#[inline]
+pub fn take_short(input: &mut &[u8]) -> Option<i64> {
+    let length = input.len();
+    take(input).filter(|_| length - input.len() <= 5)
+}
+
 fn zigzag(value: i64) -> u64 {
     (value << 1 ^ value >> 63) as u64
 }

@@ -75,6 +75,18 @@ fn a_header_that_lies_is_refused() {
 }
 
 #[test]
+fn lz4_that_kafkas_own_decoder_cannot_read_is_refused() {
+    use std::io::Write;
+    let (plain, whole) = (sample(Codec::None, 3), sample(Codec::Lz4, 3));
+    let mut linked = lz4::EncoderBuilder::new().build(whole[..Header::BYTES].to_vec()).unwrap();
+    linked.write_all(&plain[Header::BYTES..]).unwrap();
+    for mut bytes in [linked.finish().0, whole[..whole.len() - 4].to_vec()] {
+        Batch::first(&whole).unwrap().header().seal(&mut bytes);
+        assert_eq!(ValidBatch::new(bytes), Err(Error::Compression));
+    }
+}
+
+#[test]
 fn inflation_is_limited_by_batch_and_by_record() {
     for (count, value_bytes, fits) in [(30, 1 << 20, true), (33, 1 << 20, false), (1, 2 << 20, false)] {
         let mut builder = BatchBuilder::new();

@@ -47,7 +47,7 @@ pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Addres
         advertised,
         pace: Pace::new(Instant::now()),
         fetch_turn: Cell::new(0),
-        waiting: RefCell::default(),
+        waiting: RefCell::new(VecDeque::with_capacity(1)),
         unanswered: Cell::new(0),
         reader: Cell::new(None),
     };
@@ -103,7 +103,7 @@ impl Connection {
             self.pace.answered(Instant::now());
             self.unanswered.set(self.unanswered.get() - 1);
             if self.unanswered.get() == 0 {
-                self.waiting.borrow_mut().shrink_to(4);
+                self.waiting.borrow_mut().shrink_to(1);
             }
             self.reader.take().into_iter().for_each(Waker::wake);
         }

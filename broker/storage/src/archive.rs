@@ -164,7 +164,12 @@ impl Archive {
             Job::Spill(spills) => {
                 let outcome = |spill: Spill| match self.spill(&spill) {
                     Ok(segment) => Ok((spill.log, Ok(segment))),
-                    Err(error) if is_full(&error) => Ok((spill.log, Err(spill.segment))),
+                    Err(error) if is_full(&error) => {
+                        // Half a block would pass for damage.
+                        let file = if_present(self.disk.open(&spill.segment.name(spill.log)))?;
+                        file.map(|file| file.truncate(spill.segment.bytes)).transpose()?;
+                        Ok((spill.log, Err(spill.segment)))
+                    }
                     Err(error) => Err(error),
                 };
                 Outcome::Spilled(spills.into_iter().map(outcome).collect::<Result<_, _>>()?)

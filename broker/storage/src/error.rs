@@ -11,6 +11,9 @@ pub enum Error {
     /// A later release wrote the folder.
     #[error("it has storage format {0}, which is newer than this release reads; upgrade Dormouse")]
     Newer(u32),
+    /// Recovery cannot put back what the journal holds. Nothing is lost, and it can be tried again.
+    #[error("another program has filled its filesystem; free a few megabytes there")]
+    Full,
     /// The system refused or failed.
     #[error(transparent)]
     Io(#[from] io::Error),

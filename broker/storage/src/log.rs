@@ -31,7 +31,7 @@ pub(crate) struct Log {
     /// The first offset of each leader epoch.
     pub(crate) epochs: Vec<(LeaderEpoch, Offset)>,
     pub(crate) ages: Ages,
-    /// How many pinned records were deleted because the disk was full.
+    /// How many records with no copy elsewhere were deleted because the disk was full.
     pub(crate) dropped_records: u64,
     /// How far each compaction reached, and when.
     pub(crate) cleaned: Ages,

@@ -22,6 +22,8 @@ const CREATING: &str = "creating";
 pub(crate) const SET_ASIDE_PREFIX: &str = "damaged-";
 /// How far past a final checkpoint to look for commits. Each start begins with small ones.
 const CLEAN_SEARCH_BYTES: u64 = 256 << 10;
+/// How many offsets each log gives up when nothing says how many were lost. It is far more than a journal holds.
+const UNKNOWN_LOSS: i64 = 1 << 30;
 
 type Files = BTreeMap<String, u64>;
 
@@ -43,7 +45,6 @@ pub fn open(disk: Arc<dyn Disk>, limits: Limits) -> Result<Storage, Error> {
     disk.flush()?;
     let files: Files = disk.list()?.into_iter().filter(|(name, _)| is_ours(name)).collect();
     let copies = if files.contains_key(CREATING) { [None, None] } else { read_checkpoints(&*disk, &files)? };
-    let heads = copies.each_ref().map(|copy| copy.as_ref().map(|copy| copy.head));
     let newest = copies.into_iter().enumerate().filter_map(|(index, copy)| Some((index, copy?)));
     let Some((index, checkpoint)) = newest.max_by_key(|(_, copy)| copy.head.journal_position) else {
         create(&*disk, &files, &limits)?;
@@ -51,7 +52,10 @@ pub fn open(disk: Arc<dyn Disk>, limits: Limits) -> Result<Storage, Error> {
     };
     let (head, mut state) = (checkpoint.head, checkpoint.state()?);
     let short_segments = match_segments(&*disk, &mut state, &files)?;
-    reserve_space(&*disk, &files, state.journal_bytes, &limits)?;
+    let [journal_file, checkpoint_files @ ..] = fixed_files(state.journal_bytes, &limits);
+    checkpoint_files.into_iter().try_for_each(|file| reserve_space(&*disk, &files, file))?;
+    let has_lost_journal = !head.is_final && files.get(journal::NAME) < Some(&state.journal_bytes);
+    disk.create(journal::NAME)?;
 
     let names = [checkpoint::NAMES[1 - index], checkpoint::NAMES[index]];
     let mut storage = Storage {
@@ -61,7 +65,7 @@ pub fn open(disk: Arc<dyn Disk>, limits: Limits) -> Result<Storage, Error> {
             state.journal_bytes,
             head.journal_position,
         ),
-        archive: Archive::new(disk, head.salt, limits.block_bytes, names),
+        archive: Archive::new(disk.clone(), head.salt, limits.block_bytes, names),
         store: Store::new(state, limits, head.journal_position),
         lost_offsets: 0,
     };
@@ -73,9 +77,23 @@ pub fn open(disk: Arc<dyn Disk>, limits: Limits) -> Result<Storage, Error> {
     drop(checkpoint);
     storage.replay(head.is_final, &mut packer)?;
     storage.inspect(&short_segments)?;
-    if storage.journal.position() != head.journal_position || heads[0] != heads[1] {
-        storage.store.request_checkpoint();
+    if has_lost_journal {
+        log::error!(
+            "the journal is missing or cut short: an unknown number of acknowledged records are lost"
+        );
+        storage.lost_offsets += UNKNOWN_LOSS;
+        for log in storage.store.logs().collect::<Vec<_>>() {
+            storage.store.skip_to(log, storage.store.span(log).end + UNKNOWN_LOSS);
+        }
     }
+    // A loss must be on record before its evidence is mended. And starts that keep failing could fill the journal.
+    if has_lost_journal || storage.store.journal_free_bytes() < storage.store.state.journal_bytes / 4 {
+        storage.store.checkpoint_without_commit();
+        storage.settle()?;
+    }
+    reserve_space(&*disk, &files, journal_file)?;
+    // It mends a damaged copy, and ends the claim that nothing has run since a clean stop.
+    storage.store.request_checkpoint();
     Ok(storage)
 }
 
@@ -135,6 +153,9 @@ impl Storage {
             while let Some(task) = self.store.take_task_in_recovery() {
                 self.store.task_done(self.archive.run(task));
                 self.failure()?;
+            }
+            if self.store.has_outgrown_memory() {
+                return Err(Error::Full);
             }
             limit = start + journal_bytes;
         }
@@ -247,20 +268,15 @@ fn fixed_files(journal_bytes: u64, limits: &Limits) -> [(&'static str, u64); 3] 
     ]
 }
 
-/// Brings back to size the files that were cut short or lost, or that a larger memory budget needs more of.
-fn reserve_space(disk: &dyn Disk, files: &Files, journal_bytes: u64, limits: &Limits) -> io::Result<()> {
-    for (name, bytes) in fixed_files(journal_bytes, limits) {
-        let present_bytes = files.get(name).copied().unwrap_or(0);
-        if present_bytes < bytes {
-            match extend(disk, name, present_bytes.next_multiple_of(PAGE_BYTES), bytes)
-                .and_then(|()| disk.flush())
-            {
-                Err(error) if is_full(&error) => {
-                    log::warn!("there is no space to bring {name} to its full size")
-                }
-                other => other?,
-            }
-        }
+/// Brings back to size a file that was cut short or lost, or that a larger memory budget needs more of.
+fn reserve_space(disk: &dyn Disk, files: &Files, (name, bytes): (&str, u64)) -> io::Result<()> {
+    let present_bytes = files.get(name).copied().unwrap_or(0);
+    if present_bytes >= bytes {
+        return Ok(());
+    }
+    match extend(disk, name, present_bytes.next_multiple_of(PAGE_BYTES), bytes).and_then(|()| disk.flush()) {
+        Err(error) if is_full(&error) => log::warn!("there is no space to bring {name} to its full size"),
+        other => other?,
     }
     Ok(())
 }

@@ -69,7 +69,7 @@ impl Keys {
     }
 
     async fn table(&self) -> Result<&StateTable, Error> {
-        self.table.get_or_try_init(|| Box::pin(self.node.table(TABLE))).await
+        self.table.get_or_try_init(|| Box::pin(self.node.access_table(TABLE))).await
     }
 }
 

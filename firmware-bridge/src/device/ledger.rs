@@ -70,9 +70,7 @@ impl Ledger {
             return Ok(Err(Unknown::NotGranted));
         };
         // Even with nothing in doubt: the greeting may be a recording, with its readings behind it.
-        if node.last_written(&partition, producer).await?.is_none()
-            && node.may_have_forgotten(&partition, producer)
-        {
+        if node.last_written(&partition, producer).await?.is_none() && node.may_have_forgotten(producer) {
             return Ok(Err(Unknown::Forgotten));
         }
         let mut ledger =

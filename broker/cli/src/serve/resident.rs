@@ -5,21 +5,32 @@
 use std::convert::Infallible;
 use std::ffi::c_void;
 use std::io;
+use std::time::Duration;
 
 use dormouse_node::Node;
 use rustix::mm::{Advice, madvise};
+use smol::Timer;
+use smol::future::FutureExt;
 
-/// Makes all threads share one heap, so that what one frees another can use. musl does so anyway.
-pub fn share_one_heap() {
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Keeps glibc's heap close to what is in use. musl's is anyway.
+#[cfg_attr(not(target_env = "gnu"), expect(unused_variables))]
+pub fn tune_heap(budget_bytes: usize) {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a number, and no other thread has started.
+    // SAFETY: it only sets numbers, and no other thread has started.
     unsafe {
+        // What one thread frees, another can use.
         libc::mallopt(libc::M_ARENA_MAX, 1);
+        // A buffer in a mapping of its own leaves no hole when it is freed, but costs more to make.
+        let mapped_bytes = ((budget_bytes - dormouse_base::Memory::MIN_BYTES) / 8).clamp(96 << 10, 8 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, mapped_bytes as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * mapped_bytes as i32);
     }
 }
 
-/// Gives back what the process is not using, now and each time that it falls idle.
-pub async fn release_when_idle(node: Node) -> io::Result<Infallible> {
+/// Gives back what the process is not using: now, each time that it falls idle, and while it is short of memory.
+pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infallible> {
     loop {
         #[cfg(target_env = "gnu")]
         // SAFETY: it touches only free memory.
@@ -27,7 +38,19 @@ pub async fn release_when_idle(node: Node) -> io::Result<Infallible> {
             libc::malloc_trim(0);
         }
         unmap_code().unwrap_or_else(|error| log::debug!("unused code stays resident: {error}"));
-        node.fell_idle().await;
+        node.fell_idle().or(passes(budget_bytes / 2)).await;
+    }
+}
+
+/// Completes once more than `bytes` are resident.
+async fn passes(bytes: usize) {
+    let resident_pages =
+        || std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse::<usize>().ok();
+    loop {
+        Timer::after(WATCH_INTERVAL).await;
+        if resident_pages() > Some(bytes / rustix::param::page_size()) {
+            return;
+        }
     }
 }
 

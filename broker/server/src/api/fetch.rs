@@ -51,8 +51,12 @@ pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
     let mut fetch = Fetch::new(&connection.node, call.decode()?);
     let names_bytes: usize = fetch.topics.iter().map(|(name, _)| 2 * name.len() + 64).sum();
     let bookkeeping_bytes = names_bytes + fetch.partitions.len() * PARTITION_BYTES + HANDLER_BYTES;
-    // It may wait as long as it likes with memory that no other request is waiting for.
-    match connection.node.memory().sessions.try_take(bookkeeping_bytes) {
+    // It may wait as long as it likes with memory that no other request is waiting for, if it leaves some for newcomers.
+    let sessions = &connection.node.memory().sessions;
+    match sessions
+        .try_take(bookkeeping_bytes)
+        .filter(|_| sessions.free_bytes() >= sessions.capacity_bytes() / 4)
+    {
         Some(grant) => call.grant = grant,
         None => {
             call.grant.shrink_to(bookkeeping_bytes);
@@ -115,7 +119,7 @@ impl Fetch {
                 match wanted.readable_bytes(&connection.node) {
                     Ok(bytes) => {
                         (ready_bytes, is_on_disk) =
-                            (ready_bytes + bytes.unwrap_or(0), is_on_disk || bytes.is_none())
+                            (bytes.unwrap_or(0).saturating_add(ready_bytes), is_on_disk || bytes.is_none())
                     }
                     Err(code) => (wanted.partition, is_last_look) = (Err(code), true),
                 }
@@ -176,7 +180,8 @@ impl Fetch {
                     wanted.batches = batches;
                     wanted.batches.shrink_to_fit();
                 }
-                Ok(_) => {}
+                // Going on could read a batch from every partition, only to drop each.
+                Ok(_) => return connection.fetch_turn.set(position),
                 Err(error) => wanted.partition = Err(Denial::from(error).code),
             }
         }

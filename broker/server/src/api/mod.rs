@@ -99,7 +99,9 @@ pub(crate) struct Call<'a> {
 
 impl Call<'_> {
     fn decode<M: Decodable>(&mut self) -> Result<M, Fault> {
-        wire::decode(std::mem::take(&mut self.body), self.head.version)
+        let (request, bytes) = wire::decode(std::mem::take(&mut self.body), self.head.version)?;
+        self.grant.shrink_to(HANDLER_BYTES + bytes);
+        Ok(request)
     }
 
     /// Waits for room for a response that is sized by what the gateway holds, not by the request.

@@ -115,21 +115,29 @@ pub(super) async fn delete_records(mut call: Call<'_>) -> Result<(), Fault> {
         let topic = node.topic(&requested.name);
         let mut partitions = Vec::new();
         for wanted in requested.partitions {
-            let deleted = async {
+            let deleted = || {
                 let partition = led_partition(topic.as_ref(), wanted.partition_index, -1)?;
                 let start =
                     if wanted.offset == LATEST { partition.high_watermark() } else { Offset(wanted.offset) };
-                node.delete_records(&partition, start, force).await?;
+                if !topic.as_ref().is_some_and(|topic| topic.settings().cleans_by("delete")) {
+                    return Err(Denial::new(Code::PolicyViolation, "the topic is only compacted"));
+                }
+                node.delete_records(&partition, start, force)?;
                 Ok(partition.start().0)
             };
-            let (start, code) =
-                deleted.await.map_or_else(|denial: Denial| (-1, denial.code), |start| (start, 0));
+            let (start, code) = deleted().map_or_else(|denial: Denial| (-1, denial.code), |start| (start, 0));
             let answer = DeleteRecordsPartitionResult::default().with_partition_index(wanted.partition_index);
             partitions.push(answer.with_low_watermark(start).with_error_code(code));
         }
         response
             .topics
             .push(DeleteRecordsTopicResult::default().with_name(requested.name).with_partitions(partitions));
+    }
+    if let Err(error) = node.flushed().await {
+        let code = Denial::from(error).code;
+        for answer in response.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+            (answer.low_watermark, answer.error_code) = (-1, code);
+        }
     }
     call.respond(response, None).await
 }

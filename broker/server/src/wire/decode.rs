@@ -22,9 +22,11 @@ pub(crate) fn decoding_bytes(size: usize) -> Result<usize, Fault> {
     Ok(size + size.min(MAX_FIELDS) * BYTES_PER_FIELD)
 }
 
-pub(crate) fn decode<M: Decodable>(body: Bytes, version: i16) -> Result<M, Fault> {
-    M::decode(&mut Metered { body, fields_left: MAX_FIELDS }, version)
-        .map_err(|error| Fault::Undecodable(error.to_string()))
+/// The request, and the most memory that it has taken.
+pub(crate) fn decode<M: Decodable>(body: Bytes, version: i16) -> Result<(M, usize), Fault> {
+    let (size, mut metered) = (body.len(), Metered { body, fields_left: MAX_FIELDS });
+    let request = M::decode(&mut metered, version).map_err(|error| Fault::Undecodable(error.to_string()))?;
+    Ok((request, size + (MAX_FIELDS - metered.fields_left) * BYTES_PER_FIELD))
 }
 
 /// A buffer that seems to end after so many reads. The decoder sizes no array beyond what seems to remain.
@@ -73,7 +75,7 @@ mod tests {
     fn a_request_of_many_tiny_fields_is_refused() {
         let request =
             |topics: usize| Bytes::from([&(topics as u32).to_be_bytes()[..], &vec![0; 2 * topics]].concat());
-        assert_eq!(decode::<MetadataRequest>(request(10_000), 1).unwrap().topics.unwrap().len(), 10_000);
+        assert_eq!(decode::<MetadataRequest>(request(10_000), 1).unwrap().0.topics.unwrap().len(), 10_000);
         assert!(decode::<MetadataRequest>(request(100_000), 1).is_err());
     }
 }

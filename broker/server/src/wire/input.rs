@@ -1,14 +1,12 @@
 //! Reads requests from a socket, a field at a time.
 
-use std::cell::Cell;
 use std::io;
 
 use dormouse_base::Grant;
 use dormouse_net::Socket;
 use dormouse_records::varint;
-use smol::future::FutureExt;
 
-use super::stall;
+use super::stall::Progress;
 use crate::fault::Fault;
 
 /// Enough for a request with one reading, so that it takes one system call.
@@ -29,6 +27,7 @@ pub(crate) struct Input<'a> {
     pub(crate) is_flexible: bool,
     /// What the request holds, which it loses if it stalls while others wait.
     pub(crate) grant: Option<Grant>,
+    progress: Progress,
 }
 
 impl<'a> Input<'a> {
@@ -41,6 +40,7 @@ impl<'a> Input<'a> {
             left_bytes: 0,
             is_flexible: false,
             grant: None,
+            progress: Progress::default(),
         }
     }
 
@@ -52,7 +52,7 @@ impl<'a> Input<'a> {
                 return Ok(false);
             }
         }
-        (self.left_bytes, self.is_flexible) = (4, false);
+        (self.left_bytes, self.is_flexible, self.progress) = (4, false, Progress::default());
         self.want(4).await?;
         let size = self.i32()?;
         let too_large = || Fault::Size { size: size.into(), limit: MAX_REQUEST_BYTES };
@@ -81,9 +81,14 @@ impl<'a> Input<'a> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
         let wanted = bytes - self.end;
-        self.end +=
-            read_at_least(self.socket, &mut self.buffer[self.end..], wanted, [self.grant.as_ref(), None])
-                .await?;
+        self.end += read_at_least(
+            self.socket,
+            &self.progress,
+            &mut self.buffer[self.end..],
+            wanted,
+            [self.grant.as_ref(), None],
+        )
+        .await?;
         Ok(())
     }
 
@@ -126,6 +131,7 @@ impl<'a> Input<'a> {
         self.left_bytes = self.left_bytes.checked_sub(bytes - buffered).ok_or(CUT_SHORT)?;
         Box::pin(read_at_least(
             self.socket,
+            &self.progress,
             &mut whole[buffered..],
             bytes - buffered,
             [self.grant.as_ref(), grant],
@@ -192,19 +198,22 @@ impl<'a> Input<'a> {
 
 async fn read_at_least(
     socket: &Socket,
+    progress: &Progress,
     buffer: &mut [u8],
     bytes: usize,
     grants: [Option<&Grant>; 2],
 ) -> Result<usize, Fault> {
-    let filled = Cell::new(0);
     let read = async {
-        while filled.get() < bytes {
-            match socket.read(&mut buffer[filled.get()..]).await? {
-                0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
-                count => filled.set(filled.get() + count),
+        let mut filled = 0;
+        while filled < bytes {
+            let count = socket.read(&mut buffer[filled..]).await?;
+            if count == 0 {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
+            progress.moved(count);
+            filled += count;
         }
-        Ok(filled.get())
+        Ok(filled)
     };
-    read.or(stall::watch(&filled, grants)).await
+    progress.watch(read, grants).await
 }

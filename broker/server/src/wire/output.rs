@@ -1,14 +1,12 @@
 //! Builds a response and writes it.
 
-use std::cell::Cell;
-
 use dormouse_base::Grant;
 use dormouse_net::Socket;
 use dormouse_records::varint;
 use kafka_protocol::protocol::{Encodable, HeaderVersion};
-use smol::future::{FutureExt, poll_once};
+use smol::future::poll_once;
 
-use super::stall;
+use super::stall::Progress;
 use crate::fault::Fault;
 
 /// Records of this size are written from their own buffer. Fewer are cheaper to copy.
@@ -101,19 +99,19 @@ impl Output {
     }
 
     async fn send_slowly(&mut self, socket: &Socket, grant: &Grant) -> Result<(), Fault> {
-        let moved = Cell::new(0);
+        let progress = Progress::default();
         let write = async {
             for part in self.earlier.drain(..).chain([std::mem::take(&mut self.last)]) {
                 let mut rest = &part[..];
                 while !rest.is_empty() {
                     let written = socket.write(rest).await?;
-                    moved.set(moved.get() + written);
+                    progress.moved(written);
                     rest = &rest[written..];
                 }
             }
             Ok(())
         };
-        write.or(stall::watch(&moved, [Some(grant), None])).await
+        progress.watch(write, [Some(grant), None]).await
     }
 
     fn raw(&mut self, bytes: &[u8]) -> &mut Self {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use dormouse_base::Grant;
 use smol::Timer;
+use smol::future::FutureExt;
 
 use crate::fault::Fault;
 
@@ -12,21 +13,50 @@ const TICK: Duration = Duration::from_millis(500);
 /// How long a transfer may stand still while nobody else needs its memory.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// While somebody does, it must move at every tick, and at this rate overall.
-const MIN_BYTES_PER_TICK: usize = 16 << 10;
+const MIN_BYTES_PER_MS: u32 = 32;
 
-/// Fails when a transfer that has `moved` so many bytes has had long enough. It sets no timer until it is polled.
-pub(super) async fn watch<T>(moved: &Cell<usize>, grants: [Option<&Grant>; 2]) -> Result<T, Fault> {
-    let (mut last_bytes, mut last_progress) = (moved.get(), Instant::now());
-    for tick in 0.. {
-        let now = Timer::after(TICK).await;
-        let has_moved = moved.get() > std::mem::replace(&mut last_bytes, moved.get());
-        if has_moved {
-            last_progress = now;
-        }
-        let is_slow = !has_moved || moved.get() < tick * MIN_BYTES_PER_TICK;
-        if is_slow && grants.into_iter().flatten().any(Grant::is_wanted) || now >= last_progress + PATIENCE {
-            break;
+/// How far one request or response has got, over all of its reads or writes.
+#[derive(Default)]
+pub(super) struct Progress {
+    moved_bytes: Cell<u32>,
+    waited_us: Cell<u32>,
+}
+
+impl Progress {
+    pub(super) fn moved(&self, bytes: usize) {
+        self.moved_bytes.set(self.moved_bytes.get().saturating_add(bytes as u32));
+    }
+
+    /// Runs a part of the transfer, and fails if the peer has had long enough.
+    pub(super) async fn watch<T>(
+        &self,
+        part: impl Future<Output = Result<T, Fault>>,
+        grants: [Option<&Grant>; 2],
+    ) -> Result<T, Fault> {
+        let start = Instant::now();
+        let outcome = part.or(self.give_up(start, grants)).await;
+        self.waited_us.set(self.waited(start.elapsed()).as_micros().try_into().unwrap_or(u32::MAX));
+        outcome
+    }
+
+    async fn give_up<T>(&self, start: Instant, grants: [Option<&Grant>; 2]) -> Result<T, Fault> {
+        let (mut now, mut last_progress, mut last_bytes) = (start, start, self.moved_bytes.get());
+        loop {
+            let earned = TICK + Duration::from_millis((last_bytes / MIN_BYTES_PER_MS).into());
+            let is_slow = now >= last_progress + TICK || self.waited(now - start) > earned + TICK;
+            if is_slow && grants.into_iter().flatten().any(Grant::is_wanted)
+                || now >= last_progress + PATIENCE
+            {
+                return Err(Fault::Stalled);
+            }
+            now = Timer::after(TICK).await;
+            if self.moved_bytes.get() > std::mem::replace(&mut last_bytes, self.moved_bytes.get()) {
+                last_progress = now;
+            }
         }
     }
-    Err(Fault::Stalled)
+
+    fn waited(&self, in_this_part: Duration) -> Duration {
+        Duration::from_micros(self.waited_us.get().into()) + in_this_part
+    }
 }

@@ -9,6 +9,7 @@ mod survey;
 use std::io;
 
 use dormouse_base::{LogId, Offset};
+use dormouse_records::{Batch, Batches};
 
 use self::rewrite::Rewrite;
 use self::survey::Survey;
@@ -114,16 +115,28 @@ impl Compaction {
 }
 
 impl Step<'_> {
-    /// The next batches of `segment`, and whether they are its last.
-    fn read(&mut self, segment: &Segment, cursor: &mut Cursor) -> io::Result<(Vec<u8>, bool)> {
-        let query = Query::new(
-            cursor.offset.max(segment.offsets.start),
-            segment.offsets.end,
-            2 * self.limits.block_bytes,
-        );
+    /// Shows the next batches of `segment` to `visit`, which says how much it inflated. True if they were its last.
+    fn read(
+        &mut self,
+        segment: &Segment,
+        from: &mut Offset,
+        mut visit: impl FnMut(&mut Self, Batch<'_>) -> io::Result<usize>,
+    ) -> io::Result<bool> {
+        let max_bytes = 2 * self.limits.block_bytes;
+        let query = Query::new(segment.offsets.start.max(*from), segment.offsets.end, max_bytes);
         let mut found = self.archive.read(&ColdRead { log: self.log, segment: segment.clone(), query })?;
         self.damage.append(&mut found.damage);
-        cursor.offset = found.next;
-        Ok((found.batches, found.next >= segment.offsets.end))
+        let mut inflated_bytes = 0;
+        for batch in Batches::new(&found.batches) {
+            // A few kilobytes can inflate to many megabytes, and other tasks are waiting.
+            if inflated_bytes > 16 * max_bytes {
+                *from = batch.base_offset();
+                return Ok(false);
+            }
+            let _turn = batch.turn_to_inflate();
+            inflated_bytes += visit(self, batch)?;
+        }
+        *from = found.next;
+        Ok(found.next >= segment.offsets.end)
     }
 }

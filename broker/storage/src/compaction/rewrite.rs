@@ -3,7 +3,7 @@
 use std::io;
 
 use dormouse_base::Offset;
-use dormouse_records::{Batch, Batches, Excerpt};
+use dormouse_records::{Batch, Excerpt};
 
 use super::survey::Window;
 use super::{Cursor, Replacement, Step};
@@ -45,8 +45,10 @@ impl Rewrite {
             self.start_output(step, inputs, spare_file);
             return Ok(None);
         };
-        let (batches, is_last) = step.read(&inputs[self.cursor.segment], &mut self.cursor)?;
-        Batches::new(&batches).try_for_each(|batch| self.copy(step, batch))?;
+        let mut from = self.cursor.offset;
+        let is_last =
+            step.read(&inputs[self.cursor.segment], &mut from, |step, batch| self.copy(step, batch))?;
+        self.cursor.offset = from;
         if is_last {
             self.window.check(&self.cursor)?;
             self.cursor.segment += 1;
@@ -80,11 +82,12 @@ impl Rewrite {
         }
     }
 
-    fn copy(&mut self, step: &mut Step<'_>, batch: Batch<'_>) -> io::Result<()> {
+    /// Returns how much it inflated.
+    fn copy(&mut self, step: &mut Step<'_>, batch: Batch<'_>) -> io::Result<usize> {
         let first = self.cursor.ordinal;
         self.cursor.ordinal += batch.header().record_count as u32;
         if !self.window.has_marks(first..self.cursor.ordinal) {
-            return self.keep(step, batch.bytes().to_vec());
+            return self.keep(step, batch.bytes().to_vec()).map(|()| 0);
         }
         let (mut records, mut ordinal) = (batch.records().map_err(io::Error::other)?, first);
         let mut excerpt = Excerpt::of(batch.header());
@@ -98,7 +101,8 @@ impl Rewrite {
             finished.map_or(Ok(()), |batch| self.keep(step, batch))?;
             ordinal += 1;
         }
-        excerpt.finish().map_or(Ok(()), |batch| self.keep(step, batch))
+        excerpt.finish().map_or(Ok(()), |batch| self.keep(step, batch))?;
+        Ok(records.inflated_bytes())
     }
 
     fn keep(&mut self, step: &mut Step<'_>, batch: Vec<u8>) -> io::Result<()> {

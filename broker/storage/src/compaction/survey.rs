@@ -9,7 +9,7 @@ use std::io;
 use std::ops::{Range, RangeInclusive};
 
 use dormouse_base::Offset;
-use dormouse_records::{Batches, Record};
+use dormouse_records::Record;
 
 use super::{Cursor, Step};
 use crate::segment::Segment;
@@ -81,11 +81,11 @@ impl Survey {
         tombstones_expire_before: Offset,
         first_tombstone: &mut Option<Offset>,
     ) -> io::Result<Option<Window>> {
-        let (batches, is_last) = step.read(&inputs[self.cursor.segment], &mut self.cursor)?;
         let is_inside = self.is_window_open || self.cursor.segment < self.window.ends.len();
         let mut salted = DefaultHasher::new();
         salted.write(&step.archive.salt().0);
-        for batch in Batches::new(&batches) {
+        let mut from = self.cursor.offset;
+        let is_last = step.read(&inputs[self.cursor.segment], &mut from, |step, batch| {
             let mut records = batch.records().map_err(io::Error::other)?;
             while let Some(record) = records.next_record().map_err(io::Error::other)? {
                 let ordinal = if is_inside { self.cursor.ordinal } else { OUTSIDE };
@@ -100,7 +100,9 @@ impl Survey {
                 }
                 self.note(&record, ordinal, salted.clone(), step.limits.compaction_keys);
             }
-        }
+            Ok(records.inflated_bytes())
+        })?;
+        self.cursor.offset = from;
         if is_last {
             self.next_segment(inputs.len(), is_inside, step.limits.compaction_keys)
         } else {

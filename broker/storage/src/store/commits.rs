@@ -135,7 +135,7 @@ impl Store {
         Some(log.end)
     }
 
-    pub(super) fn journal_free_bytes(&self) -> u64 {
+    pub(crate) fn journal_free_bytes(&self) -> u64 {
         self.state.journal_bytes - (self.journal.end - self.journal.start)
     }
 

@@ -71,7 +71,11 @@ impl Store {
             Compacting::Planned { log, until, tombstones_expire_before, has_spilled: false } => {
                 self.compacting =
                     Compacting::Planned { log, until, tombstones_expire_before, has_spilled: true };
-                return self.spill_logs(vec![log]).or_else(|| self.compaction_job());
+                let segments = self.state.logs.get(&log).map_or(&[][..], |log| &log.segments);
+                let needs_tail = segments.last().is_none_or(|last| last.offsets.end < until);
+                return self
+                    .spill_logs(Vec::from_iter(needs_tail.then_some(log)))
+                    .or_else(|| self.compaction_job());
             }
             Compacting::Planned { log, until, tombstones_expire_before, .. } => {
                 self.start_compaction(log, until, tombstones_expire_before)?
@@ -124,7 +128,7 @@ impl Store {
         tombstones_expire_before: Offset,
     ) -> Option<Box<Compaction>> {
         let log = self.state.logs.get_mut(&id)?;
-        log.segments.iter_mut().for_each(|segment| segment.is_sealed = true);
+        log.segments.iter_mut().for_each(|segment| segment.is_sealed |= segment.offsets.start < until);
         let inputs: Vec<_> =
             log.segments.iter().take_while(|segment| segment.offsets.end <= until).cloned().collect();
         if inputs.last().is_none_or(|last| last.offsets.end <= log.cleaned.end()) {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use dormouse_base::{LogId, Offset};
 
 use super::{CompactionPolicy, State, Store};
-use crate::Limits;
 use crate::disk::PAGE_BYTES;
 use crate::log::Log;
 use crate::producers::shard::Shard;
 use crate::segment::Segment;
+use crate::{Damage, Limits};
 
 /// How finely ages are kept for a log that has no limit of age yet.
 const DEFAULT_AGE_STEP_MS: u64 = 3_600_000;
@@ -29,6 +29,8 @@ pub struct Retention {
     pub pinned_from: Offset,
     /// Records before this go early when the disk is short, even pinned ones.
     pub expendable_before: Offset,
+    /// Records before this have a copy elsewhere. Any other that goes early is counted as dropped.
+    pub copied_before: Offset,
 }
 
 impl Retention {
@@ -40,6 +42,7 @@ impl Retention {
         compaction: None,
         pinned_from: Offset(0),
         expendable_before: Offset(0),
+        copied_before: Offset(0),
     };
 }
 
@@ -96,13 +99,13 @@ impl Store {
         self.space.fixed_bytes + self.space.file_bytes
     }
 
-    /// How many pinned records a log has lost to a full disk.
+    /// How many records with no copy a log has lost to a full disk.
     pub fn dropped_records(&self, log: LogId) -> u64 {
         self.state.logs.get(&log).map_or(0, |log| log.dropped_records)
     }
 
     /// Deletes what has expired, then what is expendable while space is short. The filesystem has
-    /// `available_bytes` left. Returns the logs that lost pinned records, and how many.
+    /// `available_bytes` left. Returns the logs that lost records with no copy, and how many.
     pub fn sweep(
         &mut self,
         available_bytes: u64,
@@ -121,6 +124,10 @@ impl Store {
             self.trim(id, start.unwrap_or_default());
             retention.compaction.inspect(|policy| self.plan_compaction(id, policy, retention.pinned_from));
         }
+        let State { damage, logs, .. } = &mut self.state;
+        damage.retain(|Damage { log, offsets }| {
+            *log == LogId::METADATA || logs.get(log).is_some_and(|log| offsets.end > log.start)
+        });
         self.make_room(&retention)
     }
 
@@ -161,7 +168,7 @@ impl Store {
             .saturating_sub(self.space.ceiling_bytes);
         let mut candidates = Vec::new();
         for (&id, log) in self.state.logs.iter().filter(|_| excess_bytes > 0) {
-            let Retention { pinned_from, expendable_before, .. } = retention(id);
+            let Retention { copied_before, expendable_before, .. } = retention(id);
             for segment in log
                 .segments
                 .iter()
@@ -169,24 +176,24 @@ impl Store {
             {
                 let end = segment.offsets.end;
                 candidates.push((
-                    end > pinned_from,
+                    end > copied_before,
                     segment.file,
                     id,
-                    pinned_from.min(end)..end,
+                    copied_before.min(end)..end,
                     segment.disk_bytes(),
                 ));
             }
         }
-        // Anything unpinned goes before anything pinned. File numbers follow age.
-        candidates.sort_unstable_by_key(|&(is_pinned, file, ..)| (is_pinned, file));
+        // Anything with a copy goes before anything without. File numbers follow age.
+        candidates.sort_unstable_by_key(|&(is_only_copy, file, ..)| (is_only_copy, file));
         let mut dropped = Vec::new();
-        for (_, _, id, pinned, bytes) in candidates {
+        for (_, _, id, uncopied, bytes) in candidates {
             let Some(log) = self.state.logs.get_mut(&id).filter(|_| excess_bytes > 0) else { break };
-            let records = (pinned.end - pinned.start.max(log.start)).max(0) as u64;
+            let records = (uncopied.end - uncopied.start.max(log.start)).max(0) as u64;
             log.dropped_records += records;
             dropped.extend((records > 0).then_some((id, records)));
             excess_bytes = excess_bytes.saturating_sub(bytes);
-            self.trim(id, pinned.end);
+            self.trim(id, uncopied.end);
         }
         dropped
     }
@@ -194,7 +201,9 @@ impl Store {
 
 fn expired_before(log: &mut Log, retention: &Retention, limits: &Limits, now_ms: u64) -> Offset {
     let compacted_bytes = retention.compaction.map_or(u64::MAX, |_| limits.compacted_segment_bytes());
-    log.max_segment_bytes = Some(retention.max_segment_bytes.min(compacted_bytes));
+    // Each segment costs memory, so a long log cannot have tiny ones.
+    log.max_segment_bytes =
+        Some(retention.max_segment_bytes.max(log.disk_bytes() / 256).min(compacted_bytes));
     let lags = retention.compaction.into_iter().flat_map(|policy| [policy.min_lag, policy.max_lag]);
     let shortest = lags.filter(|lag| !lag.is_zero()).chain(retention.max_age).min();
     if log.end > log.start {

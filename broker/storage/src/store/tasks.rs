@@ -52,6 +52,17 @@ impl Store {
         (self.checkpointing.is_requested, self.checkpointing.is_final) = (true, true);
     }
 
+    /// Starts a checkpoint of what has been replayed. Nothing may be waiting for a commit.
+    pub(crate) fn checkpoint_without_commit(&mut self) {
+        let snapshot = self.snapshot();
+        self.start_checkpoint(snapshot);
+    }
+
+    /// Whether the filesystem has refused so much that the tails would not fit in a checkpoint.
+    pub(crate) fn has_outgrown_memory(&self) -> bool {
+        self.space.is_refusing && self.tail_bytes > self.limits.tail_bytes + self.limits.reserve_bytes()
+    }
+
     /// Until the next append, keeps only a little of the tails and producers in memory. Says whether that is done.
     pub fn shed_memory(&mut self) -> bool {
         self.is_shedding = true;
@@ -83,7 +94,7 @@ impl Store {
         } else {
             self.eviction_job().or_else(|| self.spill_job()).or_else(|| self.checkpoint_job())
         };
-        let job = job.or_else(|| self.compaction_job())?;
+        let job = job.or_else(|| if self.checkpointing.is_final { None } else { self.compaction_job() })?;
         (self.has_task, self.checkpointing.has_turn) = (true, matches!(job, Job::Spill(_) | Job::Evict(_)));
         Some(Task(job))
     }
@@ -169,15 +180,16 @@ impl Store {
         self.limits.tail_bytes / if self.is_shedding { 4 } else { 2 }
     }
 
-    /// Spills the tails that fill a block, and the largest others while memory is short.
+    /// Spills the tails that fill a block, and the largest others while memory is short. The metadata stays in its
+    /// tail for as long as it can, since checkpoints hold two copies of that.
     fn spill_job(&mut self) -> Option<Job> {
         if self.space.is_refusing {
             return None;
         }
         let mut chosen: Vec<LogId> = self.ripe.iter().copied().collect();
         if self.tail_bytes > self.tail_target_bytes() {
-            let mut largest: Vec<_> =
-                self.state.logs.iter().map(|(&id, log)| (Reverse(log.tail.memory_bytes()), id)).collect();
+            let logs = self.state.logs.iter().filter(|&(&id, _)| id != LogId::METADATA);
+            let mut largest: Vec<_> = logs.map(|(&id, log)| (Reverse(log.tail.memory_bytes()), id)).collect();
             largest.sort_unstable();
             let mut excess_bytes = self.tail_bytes - self.tail_target_bytes() * 7 / 8;
             for (Reverse(bytes), id) in largest {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dormouse_base::{LeaderEpoch, LogId, Offset};
-use dormouse_storage::{Limits, SimDisk, Storage, check_files, open};
+use dormouse_storage::{Error, Limits, SimDisk, Storage, check_files, open};
 use fastrand::Rng;
 
 use crate::model::{Contents, read_all, records};
@@ -131,6 +131,50 @@ fn after_a_clean_stop_the_journal_holds_nothing_that_is_needed() {
     let (disk, written) = folder(1, true);
     truncate(&disk, "journal", 5_000);
     assert_eq!(check_files(&*disk.mount()).unwrap().len(), 1);
+    assert_eq!(count_lost(&disk, &written), 0);
+}
+
+#[test]
+fn a_journal_that_is_lost_after_a_cut_is_reported_and_its_offsets_are_not_used_again() {
+    for seed in 0..4 {
+        let (disk, written) = folder(seed, false);
+        if seed % 2 == 0 {
+            truncate(&disk, "journal", 100)
+        } else {
+            disk.mount().remove("journal").unwrap()
+        }
+        assert!(count_lost(&disk, &written) > 0);
+    }
+}
+
+#[test]
+fn starts_that_never_finish_a_checkpoint_do_not_use_up_the_journal() {
+    let (disk, written) = folder(1, false);
+    for _ in 0..2 * Limits::SMALL.journal_bytes / 4096 {
+        let Storage { mut store, mut journal, .. } = open(disk.mount(), Limits::SMALL).unwrap();
+        store.append(LogId(9), LeaderEpoch(0), random_batch(&mut Rng::with_seed(0)));
+        journal.write(store.take_commit().expect("there is room for a commit"));
+        disk.cut_power();
+    }
+    assert_eq!(count_lost(&disk, &written), 0);
+}
+
+#[test]
+fn recovery_on_a_full_filesystem_waits_for_space_and_loses_nothing() {
+    let (disk, mut random) = (SimDisk::new(1), Rng::with_seed(1));
+    let mut storage = open(disk.mount(), Limits::SMALL).unwrap();
+    let empty_bytes = disk.used_bytes();
+    for _ in 0..12 {
+        let mut batch = dormouse_records::BatchBuilder::new();
+        batch.push(0, Some(b"key"), Some(&vec![random.u8(..); 4_000]), &[]);
+        storage.store.append(LOGS[0], LeaderEpoch(0), batch.finish(dormouse_records::Codec::None, None));
+        storage.settle().unwrap();
+    }
+    let written = everything(&mut storage);
+    disk.cut_power();
+    disk.set_capacity_bytes(empty_bytes);
+    assert!(matches!(open(disk.mount(), Limits::SMALL), Err(Error::Full)));
+    disk.set_capacity_bytes(u64::MAX);
     assert_eq!(count_lost(&disk, &written), 0);
 }
 

@@ -41,10 +41,13 @@ enum Away<Job, Outcome> {
     Outcome(Outcome),
 }
 
+/// Each log's start, or `None` if it has been removed.
+type Starts = BTreeMap<LogId, Option<Offset>>;
+
 struct Life {
     storage: Storage,
     /// With each log's start when it was taken.
-    commit: Option<(Away<Commit, Written>, BTreeMap<LogId, Option<Offset>>)>,
+    commit: Option<(Away<Commit, Written>, Starts)>,
     task: Option<Away<Task, Done>>,
 }
 
@@ -232,15 +235,14 @@ impl Run {
         };
     }
 
-    /// Each log's start, or `None` if it has been removed.
-    fn starts(&self, storage: &Storage) -> BTreeMap<LogId, Option<Offset>> {
+    fn starts(&self, storage: &Storage) -> Starts {
         self.logs
             .iter()
             .map(|(&log, model)| (log, (!model.is_being_removed).then(|| storage.store.span(log).start)))
             .collect()
     }
 
-    fn promise(&mut self, storage: &Storage, starts: &BTreeMap<LogId, Option<Offset>>) {
+    fn promise(&mut self, storage: &Storage, starts: &Starts) {
         for (&log, &start) in starts {
             match (start, self.logs.get_mut(&log)) {
                 (Some(start), Some(model)) => {
