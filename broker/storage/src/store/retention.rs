@@ -5,11 +5,11 @@ use std::time::Duration;
 use dormouse_base::{LogId, Offset};
 
 use super::{CompactionPolicy, State, Store};
-use crate::Limits;
 use crate::disk::PAGE_BYTES;
 use crate::log::Log;
 use crate::producers::shard::Shard;
 use crate::segment::Segment;
+use crate::{Damage, Limits};
 
 /// How finely ages are kept for a log that has no limit of age yet.
 const DEFAULT_AGE_STEP_MS: u64 = 3_600_000;
@@ -29,7 +29,9 @@ pub struct Retention {
     pub pinned_from: Offset,
     /// Records before this go early when the disk is short, even pinned ones.
     pub expendable_before: Offset,
-    /// Pinned records go early only when the reserve for priority is short too.
+    /// Records before this have a copy elsewhere. Any other that goes early is counted as dropped.
+    pub copied_before: Offset,
+    /// Those others go early only when the reserve for priority is short too.
     pub has_priority: bool,
 }
 
@@ -42,6 +44,7 @@ impl Retention {
         compaction: None,
         pinned_from: Offset(0),
         expendable_before: Offset(0),
+        copied_before: Offset(0),
         has_priority: false,
     };
 }
@@ -112,13 +115,13 @@ impl Store {
         self.space.wanted_reserve_bytes = bytes;
     }
 
-    /// How many pinned records a log has lost to a full disk.
+    /// How many records with no copy a log has lost to a full disk.
     pub fn dropped_records(&self, log: LogId) -> u64 {
         self.state.logs.get(&log).map_or(0, |log| log.dropped_records)
     }
 
     /// Deletes what has expired, then what is expendable while space is short. The filesystem has
-    /// `available_bytes` left. Returns the logs that lost pinned records, and how many.
+    /// `available_bytes` left. Returns the logs that lost records with no copy, and how many.
     pub fn sweep(
         &mut self,
         available_bytes: u64,
@@ -137,6 +140,10 @@ impl Store {
             self.trim(id, start.unwrap_or_default());
             retention.compaction.inspect(|policy| self.plan_compaction(id, policy, retention.pinned_from));
         }
+        let State { damage, logs, .. } = &mut self.state;
+        damage.retain(|Damage { log, offsets }| {
+            *log == LogId::METADATA || logs.get(log).is_some_and(|log| offsets.end > log.start)
+        });
         self.make_room(&retention)
     }
 
@@ -185,7 +192,7 @@ impl Store {
             .saturating_sub(self.space.ceiling_bytes);
         let mut candidates = Vec::new();
         for (&id, log) in self.state.logs.iter().filter(|_| excess_bytes > 0) {
-            let Retention { pinned_from, expendable_before, has_priority, .. } = retention(id);
+            let Retention { copied_before, expendable_before, has_priority, .. } = retention(id);
             for segment in log
                 .segments
                 .iter()
@@ -193,27 +200,27 @@ impl Store {
             {
                 let end = segment.offsets.end;
                 candidates.push((
-                    (end > pinned_from).then_some(has_priority),
+                    (end > copied_before).then_some(has_priority),
                     segment.file,
                     id,
-                    pinned_from.min(end)..end,
+                    copied_before.min(end)..end,
                     segment.disk_bytes(),
                 ));
             }
         }
-        // Anything unpinned goes before anything pinned, and priority goes last. File numbers follow age.
-        candidates.sort_unstable_by_key(|&(pin, file, ..)| (pin, file));
+        // Anything with a copy goes before anything without, and priority goes last. File numbers follow age.
+        candidates.sort_unstable_by_key(|&(worth, file, ..)| (worth, file));
         let mut dropped = Vec::new();
-        for (pin, _, id, pinned, bytes) in candidates {
-            let spared_bytes = if pin == Some(true) { reserve_bytes } else { 0 };
+        for (worth, _, id, uncopied, bytes) in candidates {
+            let spared_bytes = if worth == Some(true) { reserve_bytes } else { 0 };
             let Some(log) = self.state.logs.get_mut(&id).filter(|_| excess_bytes > spared_bytes) else {
                 break;
             };
-            let records = (pinned.end - pinned.start.max(log.start)).max(0) as u64;
+            let records = (uncopied.end - uncopied.start.max(log.start)).max(0) as u64;
             log.dropped_records += records;
             dropped.extend((records > 0).then_some((id, records)));
             excess_bytes = excess_bytes.saturating_sub(bytes);
-            self.trim(id, pinned.end);
+            self.trim(id, uncopied.end);
         }
         dropped
     }
@@ -221,7 +228,9 @@ impl Store {
 
 fn expired_before(log: &mut Log, retention: &Retention, limits: &Limits, now_ms: u64) -> Offset {
     let compacted_bytes = retention.compaction.map_or(u64::MAX, |_| limits.compacted_segment_bytes());
-    log.max_segment_bytes = Some(retention.max_segment_bytes.min(compacted_bytes));
+    // Each segment costs memory, so a long log cannot have tiny ones.
+    log.max_segment_bytes =
+        Some(retention.max_segment_bytes.max(log.disk_bytes() / 256).min(compacted_bytes));
     let lags = retention.compaction.into_iter().flat_map(|policy| [policy.min_lag, policy.max_lag]);
     let shortest = lags.filter(|lag| !lag.is_zero()).chain(retention.max_age).min();
     if log.end > log.start {
