@@ -17,7 +17,6 @@ use crate::mirrors::{Kind, Mirror};
 use crate::readings::{DEVICES, Office};
 
 const BATCH_RECORDS: usize = 500;
-const TRICKLE_SECONDS: usize = 15;
 const IDLE: Duration = Duration::from_secs(20);
 const MONTH: Duration = Duration::from_secs(30 * 86_400);
 
@@ -44,13 +43,22 @@ struct Options {
     /// Dormouse's codec; MirrorMaker 2 uses zstd
     #[arg(long, default_value = "zstd")]
     codec: String,
+    /// Dormouse's delay; MirrorMaker 2 lingers for a second
+    #[arg(long, default_value = "1s")]
+    delay: String,
+    /// The readings a second in a trickle
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    trickle_rate: u32,
+    /// How long a trickle lasts
+    #[arg(long, value_name = "N", default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
+    trickle_seconds: u32,
     /// Dormouse's memory budget
     #[arg(long, default_value = "32MiB")]
     memory: String,
     /// A further line for MirrorMaker 2's properties
     #[arg(long, value_name = "NAME=VALUE")]
     mirror_maker: Vec<String>,
-    /// The records in a backlog; far-one and metered have a quarter as many
+    /// The records in a backlog; metered has a quarter as many
     #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = clap::value_parser!(u32).range(500_000..))]
     records: u32,
     /// Passed by `cargo bench`
@@ -72,7 +80,7 @@ enum Scenario {
     FarOne,
     /// 32 partitions, through a 600 ms round trip
     FarMany,
-    /// 50 devices that each send a reading a second, then silence
+    /// 50 devices that send readings in turn, then silence
     Trickle,
     /// The same, with a key on each record
     TrickleKeyed,
@@ -102,8 +110,10 @@ fn main() {
             sink.create_topic(&topic, partitions);
             let mut run = Run { scenario, office: &office, centre: &centre, sink, topic, partitions };
             let figures = match scenario {
-                Scenario::Trickle | Scenario::TrickleKeyed => run.trickle(&mut mirror),
-                Scenario::FarOne | Scenario::Metered => run.drain(&mut mirror, options.records as usize / 4),
+                Scenario::Trickle | Scenario::TrickleKeyed => {
+                    run.trickle(&mut mirror, options.trickle_rate, options.trickle_seconds)
+                }
+                Scenario::Metered => run.drain(&mut mirror, options.records as usize / 4),
                 _ => run.drain(&mut mirror, options.records as usize),
             };
             println!("| {scenario:?} | {kind:?} | {figures} |");
@@ -121,21 +131,18 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Counts from the first arrival to the last, which leaves out each mirror's start.
+    /// Times the second half, by which MirrorMaker has been compiled and has learned how well records compress.
     fn drain(&mut self, mirror: &mut Mirror, records: usize) -> String {
         let records = records / BATCH_RECORDS * BATCH_RECORDS;
         self.fill(mirror.source(), records);
         mirror.start(self.centre, &self.topic, self.scenario);
         let link = self.centre.link();
-        wait_until("records arrive", || self.arrived() > 0);
+        self.wait_for(records / 2);
         if matches!(self.scenario, Scenario::FarOne | Scenario::FarMany) {
             link.set_round_trip(Duration::from_millis(600));
         }
         let (first, began) = (self.arrived(), Instant::now());
-        wait_until("the backlog has arrived", || {
-            sleep(Duration::from_millis(20));
-            self.arrived() >= records
-        });
+        self.wait_for(records);
         let rate = (records - first) as f64 / began.elapsed().as_secs_f64();
         link.set_round_trip(Duration::ZERO);
         assert_eq!(self.arrived(), records, "some records arrived twice");
@@ -160,7 +167,7 @@ impl Run<'_> {
         }
     }
 
-    fn trickle(&mut self, mirror: &mut Mirror) -> String {
+    fn trickle(&mut self, mirror: &mut Mirror, rate: u32, seconds: u32) -> String {
         mirror.start(self.centre, &self.topic, self.scenario);
         let (mut client, link) = (Client::connect(mirror.source()), self.centre.link());
         let (mut producer, topic, office) = (client.new_producer(), self.topic.clone(), self.office);
@@ -174,9 +181,9 @@ impl Run<'_> {
         };
         send(0);
         wait_until("the mirror is running", || self.arrived() > 0);
-        let (before, began, records) = (link.ip_bytes(), Instant::now(), TRICKLE_SECONDS * DEVICES);
+        let (before, began, records) = (link.ip_bytes(), Instant::now(), (rate * seconds) as usize);
         for number in 1..=records {
-            sleep((Duration::from_secs(1) * number as u32 / DEVICES as u32).saturating_sub(began.elapsed()));
+            sleep((Duration::from_secs(1) * number as u32 / rate).saturating_sub(began.elapsed()));
             send(number);
         }
         wait_until("the trickle has arrived", || self.arrived() > records);
@@ -189,10 +196,17 @@ impl Run<'_> {
             format!("{:.1}", (link.ip_bytes() - after) as f64 * MONTH.div_duration_f64(IDLE) / 1e6)
         };
         format!(
-            "{DEVICES} | {:.1} | {:.1} | {idle}",
+            "{rate} | {:.1} | {:.1} | {idle}",
             (after - before) as f64 / records as f64,
             mirror.peak_mib()
         )
+    }
+
+    fn wait_for(&mut self, records: usize) {
+        wait_until("the backlog has arrived", || {
+            sleep(Duration::from_millis(20));
+            self.arrived() >= records
+        });
     }
 
     fn arrived(&mut self) -> usize {

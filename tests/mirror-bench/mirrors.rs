@@ -17,7 +17,7 @@ pub enum Kind {
 }
 
 enum Program {
-    Dormouse { gateway: Box<Gateway>, codec: String },
+    Dormouse { gateway: Box<Gateway>, settings: String },
     MirrorMaker { edge: SocketAddr, settings: String, process: Option<Process> },
 }
 
@@ -35,7 +35,10 @@ impl Mirror {
             Kind::Dormouse => {
                 let gateway = Gateway::new(&options.binary).with("--config", settings.path().display());
                 let gateway = gateway.with("--memory", &options.memory).started();
-                Program::Dormouse { gateway: gateway.into(), codec: options.codec.clone() }
+                Program::Dormouse {
+                    gateway: gateway.into(),
+                    settings: format!("codec = '{}'\ndelay = '{}'", options.codec, options.delay),
+                }
             }
             Kind::MirrorMaker => Program::MirrorMaker {
                 edge: edge.unwrap().address(),
@@ -57,13 +60,9 @@ impl Mirror {
         let (upstream, path) = (centre.link().address(), self.settings.path());
         self.bytes_before = centre.link().ip_bytes();
         match &mut self.program {
-            Program::Dormouse { gateway, codec } => {
+            Program::Dormouse { gateway, settings } => {
                 let quota = if scenario == Scenario::Metered { "quota = '100GB/month'" } else { "" };
-                fs::write(
-                    path,
-                    format!("[[route]]\nupstream = '{upstream}'\ncodec = '{codec}'\ndelay = '1s'\n{quota}"),
-                )
-                .unwrap();
+                fs::write(path, format!("[[route]]\nupstream = '{upstream}'\n{settings}\n{quota}")).unwrap();
                 gateway.terminate().success();
                 gateway.restart();
             }
@@ -90,8 +89,8 @@ impl Mirror {
                     text += &format!("{internal}.replication.factor=1\n");
                 }
                 fs::write(path, text + settings).unwrap();
-                // The smaller heap runs out with many partitions.
-                let heap = if scenario.partitions() > 1 { "-Xmx512m" } else { "-Xmx256m" };
+                // With many partitions even 512 MB runs out, so it gets what its start script gives it.
+                let heap = if scenario.partitions() > 1 { "-Xmx2g" } else { "-Xmx256m" };
                 let mut java = Command::new("java");
                 java.arg("-cp").arg(peer_path("mirror-maker").join("*"));
                 java.args([heap, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);

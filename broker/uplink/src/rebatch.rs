@@ -14,9 +14,6 @@ use crate::stream::Span;
 /// The header that says where a record came from. It marks one that the centre may hold twice.
 pub const ORIGIN_HEADER: &str = "dormouse.origin";
 
-/// The most that a batch inflates to, which the centre and its consumers may have to hold.
-pub const MAX_PLAIN_BYTES: usize = 4_000_000;
-
 /// More than a record's framing takes.
 const FRAMING_BYTES: usize = 16;
 
@@ -200,7 +197,7 @@ mod tests {
     use crate::position::Ticket;
     use crate::settings;
 
-    const ROOM: Room = Room { plain_bytes: MAX_PLAIN_BYTES, packed_bytes: usize::MAX };
+    const ROOM: Room = Room { plain_bytes: usize::MAX, packed_bytes: usize::MAX };
 
     fn recipe() -> Recipe {
         Recipe {

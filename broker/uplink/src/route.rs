@@ -82,6 +82,8 @@ pub struct Route {
     save_at: Option<Instant>,
     /// How many bytes of batches the link takes in a few seconds.
     window_bytes: usize,
+    /// How long the last batches took to be answered.
+    round_trip: Duration,
 }
 
 impl Route {
@@ -98,6 +100,7 @@ impl Route {
             clock_deadline: None,
             save_at: None,
             window_bytes: send::FIRST_WINDOW_BYTES,
+            round_trip: Duration::ZERO,
             shared,
             index,
             errands,

@@ -12,7 +12,7 @@ use crate::corrections::Corrections;
 use crate::lane::SourceError;
 use crate::pack::{Method, Unstamped};
 use crate::position::{Intent, Kept, Reason};
-use crate::rebatch::{MAX_PLAIN_BYTES, ORIGIN_HEADER, Recipe, Room};
+use crate::rebatch::{ORIGIN_HEADER, Recipe, Room};
 use crate::stream::{Need, Outcome};
 
 /// A round should take a few seconds, so that a priority topic never waits long behind a backlog. A link that
@@ -21,6 +21,11 @@ pub(super) const FIRST_WINDOW_BYTES: usize = 256 << 10;
 const MIN_WINDOW_BYTES: usize = 16 << 10;
 const QUICK_ROUND: Duration = Duration::from_secs(2);
 const SLOW_ROUND: Duration = Duration::from_secs(6);
+/// The most that a batch inflates to, which the centre and its consumers may have to hold. A partition moves
+/// one batch in each round trip, so where that is long, batches are larger.
+const MAX_PLAIN_BYTES: usize = 4_000_000;
+const MAX_FAR_PLAIN_BYTES: usize = 12_000_000;
+const FAR: Duration = Duration::from_millis(200);
 /// So few records, in a round so empty, are always worth compressing thoroughly.
 const FEW_RECORDS: i64 = 128;
 const EMPTY_ROUND_BYTES: usize = 16 << 10;
@@ -53,6 +58,8 @@ impl Route {
         let (began, allowance) = (Instant::now(), self.allowance());
         let corrections = self.shared.timekeeper.corrections(&self.shared.table).await;
         let link_bytes = self.window_bytes.min(clamp(allowance.bytes_in(QUICK_ROUND.as_secs())));
+        let max_plain_bytes =
+            if self.round_trip > FAR && !self.is_frugal() { MAX_FAR_PLAIN_BYTES } else { MAX_PLAIN_BYTES };
         let (mut cargo, mut visited, mut backlog) = (Cargo::default(), 0, false);
         while visited < self.lanes.len()
             && cargo.size_bytes < self.round_bytes()
@@ -63,7 +70,7 @@ impl Route {
             let plain_bytes =
                 left_bytes.saturating_sub(cargo.wire_bytes + ENTRY_BYTES).min(clamp(allowance.bytes_in(20)));
             let room = Room {
-                plain_bytes: plain_bytes.min(MAX_PLAIN_BYTES),
+                plain_bytes: plain_bytes.min(max_plain_bytes),
                 packed_bytes: link_bytes.min(self.round_bytes()),
             };
             match self.load(visited, room, &corrections, &mut cargo).await {
@@ -91,6 +98,11 @@ impl Route {
         urgent.rotate_left(visited.min(urgent.len()));
     }
 
+    /// Whether bytes cost more than work does.
+    fn is_frugal(&self) -> bool {
+        self.allowance().is_limited() || self.window_bytes < FIRST_WINDOW_BYTES
+    }
+
     fn leg(&self, leg: LegId) -> Option<(&Intent, Need)> {
         self.lanes[leg.lane]
             .stream
@@ -115,7 +127,7 @@ impl Route {
         }
         let is_small = lane.partition.high_watermark() - lane.stream.owed_from() <= FEW_RECORDS
             && cargo.size_bytes < EMPTY_ROUND_BYTES;
-        let is_thorough = is_small || self.allowance().is_limited() || self.window_bytes < FIRST_WINDOW_BYTES;
+        let is_thorough = is_small || self.is_frugal();
         let node = &self.shared.node;
         let recipe = Recipe {
             source_partition: lane.partition.index(),
@@ -238,6 +250,7 @@ impl Route {
         let (time, is_answered) = (began.elapsed(), !results.is_empty() && results.iter().all(Result::is_ok));
         if is_answered {
             self.centre.answered_in(time);
+            self.round_trip = time;
         }
         if time > SLOW_ROUND && cargo.wire_bytes > MIN_WINDOW_BYTES {
             self.window_bytes = (self.window_bytes.min(cargo.wire_bytes) / 2).max(MIN_WINDOW_BYTES);
