@@ -89,8 +89,12 @@ impl Mirror {
                     text += &format!("{internal}.replication.factor=1\n");
                 }
                 fs::write(path, text + settings).unwrap();
-                // With many partitions even 512 MB runs out, so it gets what its start script gives it.
-                let heap = if scenario.partitions() > 1 { "-Xmx2g" } else { "-Xmx256m" };
+                // Once many batches wait to be sent, a small heap runs out, so it gets what its start script gives it.
+                let heap = if scenario.partitions() > 1 || scenario == Scenario::FarOne {
+                    "-Xmx2g"
+                } else {
+                    "-Xmx256m"
+                };
                 let mut java = Command::new("java");
                 java.arg("-cp").arg(peer_path("mirror-maker").join("*"));
                 java.args([heap, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
