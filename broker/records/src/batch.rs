@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use dormouse_base::Offset;
 
 use crate::header::{self, field};
-use crate::{Codec, Error, Header, Records};
+use crate::{Codec, Error, Header, Records, record};
 
 /// One whole batch. Only its length and format have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +62,13 @@ impl<'a> Batch<'a> {
     /// Reads its records one at a time, inflating them as it goes.
     pub fn records(&self) -> Result<Records<'a>, Error> {
         Records::new(self.header(), self.payload())
+    }
+
+    /// The key and value of its only record, if those and the header are all that is needed to write it again.
+    #[inline]
+    pub fn lone_record(&self) -> Option<[Option<&'a [u8]>; 2]> {
+        let header = self.header();
+        (header.record_count == 1 && header.attributes == 0).then(|| record::plain(self.payload()))?
     }
 
     /// A decoder can hold megabytes, so threads that read compressed batches take turns. Never hold it across an await.

@@ -145,6 +145,24 @@ fn parse<'a>(header: &Header, body: &'a [u8]) -> Option<Record<'a>> {
     unchecked.bytes.is_empty().then_some(Record { offset, timestamp_ms, key, value, headers })
 }
 
+/// The key and value of a record that fills `bytes`, has nothing else set, and pads none of its varints.
+#[inline]
+pub(crate) fn plain(bytes: &[u8]) -> Option<[Option<&[u8]>; 2]> {
+    let mut rest = bytes;
+    let length = varint::take_short(&mut rest)?;
+    rest = rest.strip_prefix(&[0; 3])?;
+    let [key, value] = [take_bytes(&mut rest)?, take_bytes(&mut rest)?];
+    let least_bytes = 4 + field_bytes(key) + field_bytes(value);
+    let is_plain =
+        rest == [0] && length == least_bytes as i64 && bytes.len() == varint::size(length) + least_bytes;
+    is_plain.then_some([key, value])
+}
+
+#[inline]
+fn field_bytes(field: Option<&[u8]>) -> usize {
+    field.map_or(1, |bytes| varint::size(bytes.len() as i64) + bytes.len())
+}
+
 /// The outer `None` is malformed input; the inner one is null.
 #[inline]
 fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
@@ -165,9 +183,7 @@ impl Record<'_> {
         let fields = [self.key, self.value].into_iter().chain(extra_fields());
         let length = 1
             + [timestamp_delta, offset_delta, header_count].into_iter().map(varint::size).sum::<usize>()
-            + fields
-                .map(|field| field.map_or(1, |bytes| varint::size(bytes.len() as i64) + bytes.len()))
-                .sum::<usize>()
+            + fields.map(field_bytes).sum::<usize>()
             + self.headers.bytes.len();
         out.reserve(length + 5);
         varint::put(out, length as i64);

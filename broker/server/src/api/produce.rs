@@ -36,7 +36,6 @@ pub(crate) struct Produced {
 enum Part {
     Topic { name: Result<Topic, String>, partition_count: usize },
     Partition { index: i32, outcome: Result<Pending, Denial> },
-    EndOfTopic,
 }
 
 pub(super) fn allowance_bytes(size: usize) -> usize {
@@ -64,7 +63,7 @@ pub(crate) async fn read(
         _ => Some(Denial::new(Code::InvalidRequiredAcks, "acks must be -1, 0 or 1")),
     };
 
-    let (mut parts, mut parts_left) = (Vec::with_capacity(3), max_parts);
+    let (mut parts, mut parts_left) = (Vec::with_capacity(2), max_parts);
     for topics_left in (0..topic_count).rev() {
         let (name, partition_count) = read_topic(connection, input).await?;
         parts_left = parts_left
@@ -85,7 +84,6 @@ pub(crate) async fn read(
             });
             input.skip_tagged_fields().await?;
         }
-        parts.push(Part::EndOfTopic);
         input.skip_tagged_fields().await?;
     }
     input.skip_tagged_fields().await?;
@@ -164,7 +162,7 @@ impl Produced {
         let (version, mut output) =
             (self.head.version, Output::new(self.head.correlation_id, self.is_flexible));
         output.length(Some(self.topic_count));
-        for part in &self.parts {
+        for (position, part) in self.parts.iter().enumerate() {
             match part {
                 Part::Topic { name, partition_count } => {
                     output
@@ -182,7 +180,9 @@ impl Produced {
                     };
                     write_partition(&mut output, version, *index, stored);
                 }
-                Part::EndOfTopic => _ = output.no_tagged_fields(),
+            }
+            if matches!(self.parts.get(position + 1), None | Some(Part::Topic { .. })) {
+                output.no_tagged_fields();
             }
         }
         let throttle_ms = 0;

@@ -88,41 +88,27 @@ fn next_sequence(header: &Header) -> i32 {
 /// Takes batches apart into `(numbers, text)`. The numbers are each column's length, then the columns.
 pub(super) fn split<'a>(batches: impl Iterator<Item = Batch<'a>>, raw_bytes: usize) -> (Vec<u8>, Vec<u8>) {
     let mut columns: [Vec<u8>; COLUMNS] = Default::default();
-    let (mut text, mut rebuilt) = (Vec::with_capacity(raw_bytes), Vec::new());
-    let mut expectation = Expectation::new();
+    let (mut text, mut expectation) = (Vec::with_capacity(raw_bytes), Expectation::new());
+    let [header_columns @ .., key_lengths, value_lengths] = &mut columns;
     for batch in batches {
-        let header = batch.header();
-        let length = |bytes: Option<&[u8]>| bytes.map_or(-1, |bytes| bytes.len() as i64);
-        let lengths = with_lone_record(batch, &header, &mut rebuilt, |key, value| {
-            text.extend_from_slice(key.unwrap_or_default());
-            text.extend_from_slice(value.unwrap_or_default());
-            [length(key), length(value)]
-        });
-        let lengths = lengths.unwrap_or_else(|| {
-            text.extend_from_slice(batch.payload());
-            [WHOLE_PAYLOAD, batch.payload().len() as i64]
-        });
-        let row = expectation.differences(header).into_iter().chain(lengths);
-        columns.iter_mut().zip(row).for_each(|(column, number)| varint::put(column, number));
+        for (column, number) in header_columns.iter_mut().zip(&expectation.differences(batch.header())) {
+            varint::put(column, *number);
+        }
+        let mut take = |bytes: Option<&[u8]>| {
+            text.extend_from_slice(bytes.unwrap_or_default());
+            bytes.map_or(-1, |bytes| bytes.len() as i64)
+        };
+        let (key_length, value_length) = match batch.lone_record() {
+            Some([key, value]) => (take(key), take(value)),
+            None => (WHOLE_PAYLOAD, take(Some(batch.payload()))),
+        };
+        varint::put(key_lengths, key_length);
+        varint::put(value_lengths, value_length);
     }
     let mut numbers = Vec::new();
     columns.iter().for_each(|column| varint::put_unsigned(&mut numbers, column.len() as u64));
     columns.iter().for_each(|column| numbers.extend_from_slice(column));
     (numbers, text)
-}
-
-/// Calls `take` with the key and value, if they and the header are all that is needed to make the batch again.
-fn with_lone_record<T>(
-    batch: Batch<'_>,
-    header: &Header,
-    rebuilt: &mut Vec<u8>,
-    take: impl FnOnce(Option<&[u8]>, Option<&[u8]>) -> T,
-) -> Option<T> {
-    let mut records = (header.record_count == 1 && header.attributes == 0).then(|| batch.records())?.ok()?;
-    let Record { key, value, .. } = records.next_record().ok()??;
-    rebuilt.clear();
-    write_lone_record(rebuilt, header, key, value);
-    (rebuilt == batch.payload()).then(|| take(key, value))
 }
 
 fn write_lone_record(out: &mut Vec<u8>, header: &Header, key: Option<&[u8]>, value: Option<&[u8]>) {
