@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Command;
 
 use dormouse_harness::{Client, Gateway, Process, dormouse_command, run, wait_until};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");
@@ -19,7 +19,7 @@ struct Bench {
     gateway: Gateway,
     monitor: BufReader<UnixStream>,
     _qemu: Process,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Bench {
@@ -43,19 +43,27 @@ impl Bench {
             stream.is_some()
         });
         let mut monitor = BufReader::new(stream.unwrap());
-        order(&mut monitor, "qmp_capabilities");
-        let devices = order(&mut monitor, "query-chardev");
+        order(&mut monitor, "qmp_capabilities", json!({}));
+        let devices = order(&mut monitor, "query-chardev", json!({}));
         let mut names = devices.as_array().unwrap().iter().filter_map(|device| device["filename"].as_str());
         let uart = names.find_map(|name| name.strip_prefix("pty:")).unwrap();
         fs::write(&config, format!("[[serial]]\npath = {uart:?}\n")).unwrap();
         let gateway = Gateway::new(DORMOUSE).with("--config", config.display()).started();
         Client::connect(gateway.address()).create_topic("office", 1);
         Client::connect(gateway.address()).create_topic("tallies", 1);
-        Self { gateway, monitor, _qemu: qemu, _folder: folder }
+        Self { gateway, monitor, _qemu: qemu, folder }
     }
 
     fn order(&mut self, command: &str) {
-        order(&mut self.monitor, command);
+        order(&mut self.monitor, command, json!({}));
+    }
+
+    /// How deep the stack has ever been. The board's RAM starts as zeros, and its firmware has no statics.
+    fn stack_bytes(&mut self) -> usize {
+        let file = self.folder.path().join("ram");
+        let arguments = json!({"val": 0x2000_0000, "size": 16 << 10, "filename": file, "cpu-index": 0});
+        order(&mut self.monitor, "memsave", arguments);
+        fs::read(file).unwrap().into_iter().skip_while(|&byte| byte == 0).count()
     }
 
     fn wait_for_more(&self, topic: &str, more: i64) {
@@ -74,8 +82,8 @@ impl Bench {
 }
 
 /// Has qemu do something, and returns its answer.
-fn order(monitor: &mut BufReader<UnixStream>, command: &str) -> Value {
-    writeln!(monitor.get_mut(), r#"{{"execute":"{command}"}}"#).unwrap();
+fn order(monitor: &mut BufReader<UnixStream>, command: &str, arguments: Value) -> Value {
+    writeln!(monitor.get_mut(), "{}", json!({"execute": command, "arguments": arguments})).unwrap();
     let mut messages = monitor.lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
     let answer = messages.find(|message| message.get("return").or(message.get("error")).is_some()).unwrap();
     answer.get("return").unwrap_or_else(|| panic!("{answer}")).clone()
@@ -90,6 +98,9 @@ fn the_firmware_that_is_weighed_works_across_a_reset_of_each_end() {
     bench.wait_for_more("office", 5);
     bench.order("system_reset");
     bench.wait_for_more("office", 5);
+    let stack_bytes = bench.stack_bytes();
+    println!("The firmware has used {stack_bytes} bytes of RAM, with its stack and two buffers of 256.");
+    assert!((512..2048).contains(&stack_bytes));
     let readings = bench.consume("office");
     assert!(readings.len() >= 15);
     assert!(readings.iter().all(|reading| reading["device"] == "office-1" && reading["temperature"] == 23.7));

@@ -63,6 +63,11 @@ where
         self.patience_ms = patience_ms;
     }
 
+    /// Its session, to [suspend](Session::suspend) it or to say that the [link was lost](Session::link_lost).
+    pub fn session(&mut self) -> &mut Session<'a, T, QUEUE, FRAME, K> {
+        &mut self.session
+    }
+
     /// Sends a reading taken now, and waits until it and all before it are on the gateway's disk.
     pub fn send(&mut self, reading: &T) -> Result<(), Error<L::Error>> {
         self.queue(reading)?;

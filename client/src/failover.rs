@@ -5,7 +5,9 @@ use core::marker::PhantomData;
 use crate::Transport;
 
 /// Long enough for two resends, and for the longest that a gateway gathers readings for one flush.
-const SILENCE_MS: u64 = 12_000;
+const SILENCE_MS: u64 = 10_000;
+/// Counted from when the silence is noticed: a caller that was away may have an answer waiting unread.
+const LAST_CHANCE_MS: u64 = 2_000;
 
 /// The gateway in use has answered nothing for 12 seconds, and the next takes its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +25,11 @@ pub(crate) struct Rota {
     pub(crate) current: usize,
     /// When to move on, unless an answer comes.
     pub(crate) deadline_ms: Option<u64>,
+    is_last_chance: bool,
 }
 
 impl Rota {
-    pub(crate) const NEW: Self = Self { current: 0, deadline_ms: None };
+    pub(crate) const NEW: Self = Self { current: 0, deadline_ms: None, is_last_chance: false };
 
     pub(crate) fn asked(&mut self, now_ms: u64, gateways: usize) {
         if gateways > 1 {
@@ -35,15 +38,20 @@ impl Rota {
     }
 
     pub(crate) fn answered(&mut self) {
-        self.deadline_ms = None;
+        (self.deadline_ms, self.is_last_chance) = (None, false);
     }
 
     pub(crate) fn moves_on(&mut self, now_ms: u64, gateways: usize) -> bool {
-        let is_due = self.deadline_ms.take_if(|deadline_ms| now_ms >= *deadline_ms).is_some();
-        if is_due {
+        if self.deadline_ms.take_if(|deadline_ms| now_ms >= *deadline_ms).is_none() {
+            return false;
+        }
+        self.is_last_chance = !self.is_last_chance;
+        if self.is_last_chance {
+            self.deadline_ms = Some(now_ms + LAST_CHANCE_MS);
+        } else {
             self.current = if self.current + 1 < gateways { self.current + 1 } else { 0 };
         }
-        is_due
+        !self.is_last_chance
     }
 }
 

@@ -42,7 +42,7 @@ pub use postcard_schema::Schema;
 #[cfg(feature = "keys")]
 pub use protection::Keyed;
 pub use protection::{NoKey, Protection};
-pub use session::Session;
+pub use session::{Bookmark, Session};
 #[cfg(feature = "spool")]
 pub use spool::{Spool, SpoolError};
 pub use wire::Refusal;

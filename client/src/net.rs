@@ -3,7 +3,6 @@
 mod tcp;
 mod udp;
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
@@ -83,9 +82,8 @@ impl From<Silent> for io::Error {
     }
 }
 
-/// The standard library keys this hash with the system's random numbers.
 fn random() -> u64 {
-    RandomState::new().hash_one(())
+    getrandom::u64().expect("the operating system has random numbers")
 }
 
 fn is_pause(error: &io::Error) -> bool {

@@ -1,10 +1,13 @@
 //! The device's side of a session: numbering, acknowledgements and resends, with no I/O and no clock.
 
+mod bookmark;
+
 use core::marker::PhantomData;
 
 use postcard_schema::Schema;
 use serde::Serialize;
 
+pub use self::bookmark::Bookmark;
 use crate::queue::{HEADER_BYTES, Queue, Time};
 use crate::wire::{
     Frame, FrameWriter, Hello, MAX_FRAME_BYTES, MAX_IN_FLIGHT, MAX_REPLY_BYTES, Readings, Refusal, Reply,
@@ -128,6 +131,9 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
     ///
     /// `boot` must never repeat under one key, or the cipher protects nothing. Take it from a counter
     /// in flash that is raised before this call, or from a true random source. It replaces the other `boot`.
+    ///
+    /// # Panics
+    /// If a reading has been queued.
     #[cfg(feature = "keys")]
     pub fn with_key(self, key: &[u8; 16], boot: u64) -> Session<'a, T, QUEUE, FRAME, crate::Keyed> {
         Session {
@@ -201,7 +207,7 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
         self.deadline_ms
     }
 
-    /// Notes that the link broke, so that whatever is sent next starts with a greeting.
+    /// Notes that the link broke, or was off during a sleep, so that whatever is sent next starts with a greeting.
     pub fn link_lost(&mut self) {
         self.incoming.clear();
         if self.phase != Phase::Resting {

@@ -16,7 +16,7 @@ use serde::ser::SerializeTuple;
 
 use self::flash::{Flash, ITEM_HEADER_BYTES, Item, State};
 use crate::queue::Time;
-use crate::{Error, NoKey, Outbox, Protection, QueueError, Refusal, Session};
+use crate::{Bookmark, Error, NoKey, Outbox, Protection, QueueError, Refusal, Session};
 
 /// Why a spool did not open, or did not take a reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ where
     F: MultiwriteNorFlash,
     K: Protection,
 {
-    /// Takes up what `range` of `flash` holds, which is erased before its first use. `session` must be new.
+    /// Takes up what `range` of `flash` holds, which is erased before its first use. `session` must have no readings.
     ///
     /// The first two pages keep the ticket, and the rest keep readings.
     pub async fn open(
@@ -100,7 +100,7 @@ where
                 spool.session.restore(ticket, start.wrapping_sub(base));
             }
         }
-        // An empty spool counts from 0 again, so this drops its ticket.
+        // An empty spool counts from 0 again, so this drops the ticket that flash holds.
         spool.settle().await?;
         Ok(spool)
     }
@@ -115,6 +115,13 @@ where
     /// Like [`queue`](Self::queue), for a reading taken at `unix_ms` by a clock that knows the date.
     pub async fn queue_at(&mut self, reading: &T, unix_ms: u64) -> Result<(), SpoolError> {
         self.push(reading, Time::Unix, unix_ms).await
+    }
+
+    /// As [`Session::suspend`]. After the sleep, [resume](Session::resume) a session and then open the spool with it.
+    pub fn suspend(&mut self, bookmark: &mut Bookmark) {
+        if self.is_next_sure && self.kept == self.next {
+            self.session.suspend(bookmark);
+        }
     }
 
     async fn push(&mut self, reading: &T, time: Time, ms: u64) -> Result<(), SpoolError> {

@@ -2,6 +2,7 @@
 
 pub mod admin;
 mod convert;
+mod datagrams;
 mod decode;
 mod keys;
 mod ledger;
@@ -15,17 +16,18 @@ mod tcp;
 mod tests;
 mod udp;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use dormouse_net::Listener;
 use dormouse_node::Node;
+use smol::LocalExecutor;
 use smol::future::FutureExt;
-use smol::{Async, LocalExecutor};
 
 use self::convert::Converters;
+use self::datagrams::Datagrams;
 use self::keys::Keys;
 pub use self::link::Admission;
 use self::link::Link;
@@ -44,6 +46,8 @@ struct Bridge {
     converters: Converters,
     /// Every reading's JSON is built here.
     scratch: RefCell<FlatObject>,
+    /// Every stream is read into this.
+    read_buffer: Cell<Vec<u8>>,
 }
 
 impl Bridge {
@@ -53,6 +57,7 @@ impl Bridge {
             roster: RefCell::new(Roster::new(&node.memory().sessions)),
             converters: Converters::default(),
             scratch: RefCell::new(FlatObject::new()),
+            read_buffer: Cell::default(),
             node,
         }))
     }
@@ -61,7 +66,7 @@ impl Bridge {
 /// One port, bound for both TCP and UDP.
 pub struct Network {
     tcp: Listener,
-    udp: Async<UdpSocket>,
+    udp: Datagrams,
     admission: Admission,
 }
 
@@ -71,7 +76,7 @@ impl Network {
         let mut attempts = 1;
         loop {
             let tcp = Listener::bind(address)?;
-            match udp::bind(tcp.local_addr()) {
+            match Datagrams::bind(tcp.local_addr()) {
                 Err(_) if address.port() == 0 && attempts < PORT_ATTEMPTS => attempts += 1,
                 udp => return Ok(Self { tcp, udp: udp?, admission }),
             }
@@ -97,8 +102,7 @@ pub async fn serve(
         Err(error) => return error,
     };
     let _answering = admin::answer(&bridge);
-    // Whoever can plug into the gateway is let in.
-    let serve_port = |port| executor.spawn(serial::serve(port, Link::new(bridge.clone(), Admission::Anyone)));
+    let serve_port = |port| executor.spawn(serial::serve(bridge.clone(), port));
     let _serial_tasks: Vec<_> = serial_ports.into_iter().map(serve_port).collect();
 
     let Some(Network { tcp, udp, admission }) = network else { return std::future::pending().await };

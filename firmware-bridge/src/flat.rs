@@ -25,7 +25,7 @@ pub(crate) struct TooLarge;
 #[derive(Debug)]
 pub(crate) struct FlatObject {
     json: Vec<u8>,
-    /// Where each key lies in `json`, in the order of their text.
+    /// Where each key lies in `json`, by length, which is quick to compare, and then by text.
     keys: Vec<Range<usize>>,
     /// The names on the way to the current value, escaped, each with a separator before it.
     path: Vec<u8>,
@@ -105,7 +105,10 @@ impl FlatObject {
         let start = json.len();
         json.extend_from_slice(path.get(1..).unwrap_or(UNNAMED.as_bytes()));
         loop {
-            match keys.binary_search_by(|key| json[key.clone()].cmp(&json[start..])) {
+            let new = &json[start..];
+            match keys
+                .binary_search_by(|key| key.len().cmp(&new.len()).then_with(|| json[key.clone()].cmp(new)))
+            {
                 Ok(_) => drop(json.splice(start..start, CLASH_PREFIX.iter().copied())),
                 Err(place) => break keys.insert(place, start..json.len()),
             }

@@ -59,6 +59,12 @@ impl Socket {
         Ok(count)
     }
 
+    /// Waits until a read may have something to return, so that an idle connection needs no buffer.
+    pub fn readable(&self) -> impl Future<Output = ()> {
+        let read = &self.readiness.read;
+        poll_fn(|context| if read.blocked.get() { read.park(context) } else { Poll::Ready(()) })
+    }
+
     /// Writes some of `bytes`.
     pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         when_ready(&self.readiness.write, || send(&self.stream, bytes, SendFlags::NOSIGNAL)).await

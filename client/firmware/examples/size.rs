@@ -56,8 +56,12 @@ fn main() -> ! {
                 black_box(session.receive(&byte, due_ms).is_ok());
             }
         }
+        #[cfg(feature = "bookmark")]
+        device.session().resume(black_box(&mut Bookmark([0; 32])));
         #[cfg(feature = "blocking")]
         black_box(device.send(reading).is_ok());
+        #[cfg(feature = "bookmark")]
+        device.session().suspend(black_box(&mut Bookmark([0; 32])));
         #[cfg(all(feature = "async", not(feature = "spool")))]
         black_box(session.queue(reading, due_ms).is_ok());
         #[cfg(feature = "spool")]

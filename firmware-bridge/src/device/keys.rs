@@ -52,7 +52,7 @@ impl Keys {
 
     /// The devices that have keys.
     pub(super) async fn devices(&self) -> Result<impl Iterator<Item = String>, Error> {
-        Ok(self.table().await?.entries().into_iter().filter_map(|(name, _)| String::from_utf8(name).ok()))
+        Ok(self.table().await?.keys(|_| true).into_iter().filter_map(|name| String::from_utf8(name).ok()))
     }
 
     pub(super) async fn set(&self, device: &str, key: Option<KeyBytes>) -> Result<(), Error> {

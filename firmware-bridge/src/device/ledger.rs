@@ -4,7 +4,6 @@
 //! is stored commits with the data. The gateway keeps nothing else: the ticket carries the rest.
 
 use std::ops::Range;
-use std::time::Instant;
 
 use dormouse_base::ProducerId;
 use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket, crc32};
@@ -26,7 +25,6 @@ pub(crate) enum Unknown {
 
 pub(crate) struct Ledger {
     ticket: Ticket,
-    producer: ProducerId,
     /// Fixed for the session: on another partition its sequence would mean nothing.
     partition: Partition,
     written: u32,
@@ -41,13 +39,7 @@ impl Ledger {
         let producer = node.new_producer_id().await?;
         let index = partition_for_key(hello.device.as_bytes(), topic.partitions().len());
         let ticket = ticket(node, &topic, hello.device, producer, index as u32);
-        Ok(Self {
-            ticket,
-            producer,
-            partition: topic.partitions()[index].clone(),
-            written: 0,
-            unflushed: None,
-        })
+        Ok(Self { ticket, partition: topic.partitions()[index].clone(), written: 0, unflushed: None })
     }
 
     /// Carries on a session, if this cluster granted it and can tell what became of its readings.
@@ -60,7 +52,7 @@ impl Ledger {
         if presented.0[CLUSTER] != cluster_name(node) {
             return Ok(Err(Unknown::Cluster));
         }
-        let producer = ProducerId(i64::from_le_bytes(field(&presented, PRODUCER)));
+        let producer = producer(&presented);
         let index = u32::from_le_bytes(field(&presented, PARTITION));
         let partition = node
             .topic(hello.topic)
@@ -75,8 +67,7 @@ impl Ledger {
         {
             return Ok(Err(Unknown::Forgotten));
         }
-        let mut ledger =
-            Self { ticket: presented, producer, partition, written: resume.first, unflushed: None };
+        let mut ledger = Self { ticket: presented, partition, written: resume.first, unflushed: None };
         ledger.catch_up(node).await?;
         Ok(Ok(ledger))
     }
@@ -98,7 +89,7 @@ impl Ledger {
         for (destination, partition) in
             dead_letters.into_iter().chain([(Destination::Topic, &self.partition)])
         {
-            if let Some((last, pending)) = node.last_written(partition, self.producer).await?
+            if let Some((last, pending)) = node.last_written(partition, self.producer()).await?
                 && last as u32 >= self.written
             {
                 (self.written, self.unflushed) = (last as u32 + 1, Some((destination, pending)));
@@ -125,11 +116,11 @@ impl Ledger {
             }
         };
         let (first, end) = (self.written, self.written + batch.record_count() as u32);
-        let producer = Producer { id: self.producer, epoch: 0, base_sequence: first as i32 };
+        let producer = Producer { id: self.producer(), epoch: 0, base_sequence: first as i32 };
         match node.append_ascending(&partition, batch.finish(Codec::None, Some(producer))).await {
             Ok(pending) => (self.written, self.unflushed) = (end, Some((destination, pending))),
             Err(Error::OutOfOrder) => {
-                self.catch_up(node).await?;
+                Box::pin(self.catch_up(node)).await?;
                 // Unless that explains it, trying again would never end.
                 if self.written == first {
                     return Err(Error::OutOfOrder);
@@ -140,14 +131,22 @@ impl Ledger {
         Ok(())
     }
 
-    /// Waits until all that is known to be written is flushed, and returns how many readings that is.
-    pub(crate) async fn flush(&mut self, node: &Node, by: Instant) -> Result<u32, Error> {
+    /// Whether all that is known to be written is known to be flushed.
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.unflushed.is_none()
+    }
+
+    /// Waits until it is.
+    pub(crate) async fn flush(&mut self) -> Result<(), Error> {
         if let Some((_, pending)) = &self.unflushed {
-            node.commit_by(by);
             pending.committed_in_time().await?;
         }
         self.unflushed = None;
-        Ok(self.written)
+        Ok(())
+    }
+
+    fn producer(&self) -> ProducerId {
+        producer(&self.ticket)
     }
 }
 
@@ -168,6 +167,10 @@ fn ticket(node: &Node, topic: &Topic, device: &str, producer: ProducerId, partit
         [&[TICKET_VERSION][..], &bytes[..SEAL.start], topic.id().as_bytes(), device.as_bytes()].concat();
     bytes[SEAL].copy_from_slice(&crc32(&sealed).to_le_bytes());
     Ticket(bytes)
+}
+
+fn producer(ticket: &Ticket) -> ProducerId {
+    ProducerId(i64::from_le_bytes(field(ticket, PRODUCER)))
 }
 
 fn cluster_name(node: &Node) -> [u8; 8] {

@@ -20,6 +20,9 @@ use super::ledger::Ledger;
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
 
+/// What [`Link::receive`] may need beside the frames and its workspace. Its caller charges that to the budget.
+pub(super) const RECEIVE_BYTES: usize = 4 << 10;
+
 /// Which devices a link takes. A name that has a key must use it on any link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -81,6 +84,10 @@ impl Link {
         Self { bridge, admission, sealing: None, session: None, owed: Owed::Nothing }
     }
 
+    pub(super) fn bridge(&self) -> &Bridge {
+        &self.bridge
+    }
+
     pub(super) fn node(&self) -> &Node {
         &self.bridge.node
     }
@@ -90,12 +97,14 @@ impl Link {
         self.session.is_some()
     }
 
-    /// Takes whole frames that have just arrived, and writes the readings that are new.
-    pub(super) async fn receive(&mut self, frames: &mut [u8]) {
-        let now = self.node().clock().now();
+    /// Takes whole frames that have just arrived, and writes the readings that are new, to be flushed by `flush_by`.
+    /// Returns whether there were any frames of readings.
+    pub(super) async fn receive(&mut self, frames: &mut [u8], flush_by: Instant) -> bool {
+        let (now, mut had_readings) = (self.node().clock().now(), false);
         let frames = frames.split_mut(|&byte| byte == 0).filter(|frame| frame.len() < MAX_FRAME_BYTES);
         for frame in frames.filter_map(Frame::open) {
             if Readings::claimed_by(&frame) || Kind::Readings.claimed_by(&frame) {
+                had_readings = true;
                 match (self.store(frame, now).await, self.owed) {
                     (Err(error), _) => self.owed = self.fail(&error),
                     (Ok(false), Owed::Nothing | Owed::Ack) => self.owed = Owed::Greet,
@@ -114,26 +123,35 @@ impl Link {
                 smol::future::yield_now().await;
             }
         }
+        if self.session.as_ref().is_some_and(|session| !session.ledger.is_flushed()) {
+            self.node().commit_by(flush_by);
+        }
+        had_readings
     }
 
-    /// Waits until what was received is flushed, and returns the bytes to send, if any.
-    pub(super) async fn reply<'a>(
-        &mut self,
-        flush_by: Instant,
-        buffer: &'a mut [u8; MAX_REPLY_BYTES],
-    ) -> &'a [u8] {
-        let (mut owed, mut stored) = (std::mem::replace(&mut self.owed, Owed::Nothing), 0);
-        if let (Owed::Ack | Owed::Welcome(_), Some(session)) = (owed, &mut self.session) {
-            match session.ledger.flush(&self.bridge.node, flush_by).await {
-                Ok(flushed) => stored = flushed,
-                Err(error) => owed = self.fail(&error),
-            }
+    /// Waits until what was received is flushed.
+    pub(super) async fn flushed(&mut self) {
+        if let (Owed::Ack | Owed::Welcome(_), Some(session)) = (self.owed, &mut self.session)
+            && let Err(error) = session.ledger.flush().await
+        {
+            self.owed = self.fail(&error);
         }
-        let (reply, salt) = match (owed, &self.session) {
+    }
+
+    pub(super) fn owes_reply(&self) -> bool {
+        !matches!(self.owed, Owed::Nothing)
+    }
+
+    /// The bytes to send, if any. It follows [`flushed`](Self::flushed).
+    pub(super) fn reply<'a>(&mut self, buffer: &'a mut [u8; MAX_REPLY_BYTES]) -> &'a [u8] {
+        let session = self.session.as_ref().filter(|session| session.ledger.is_flushed());
+        let (reply, salt) = match (std::mem::replace(&mut self.owed, Owed::Nothing), session) {
             (Owed::Nothing, _) => return &[],
-            (Owed::Ack, Some(session)) => (Reply::Ack { stored }, session.salt),
-            (Owed::Welcome(salt), Some(session)) => {
-                (Reply::Welcome { ticket: session.ledger.ticket(), stored }, salt)
+            (Owed::Ack, Some(Session { ledger, salt, .. })) => {
+                (Reply::Ack { stored: ledger.written() }, *salt)
+            }
+            (Owed::Welcome(salt), Some(Session { ledger, .. })) => {
+                (Reply::Welcome { ticket: ledger.ticket(), stored: ledger.written() }, salt)
             }
             (Owed::Refused(why, salt), _) => (Reply::Refused(why), salt),
             (Owed::Wait, _) => (Reply::Wait { ms: WAIT_MS }, 0),
@@ -189,7 +207,8 @@ impl Link {
         if hello.device != device {
             return Err(stranger("it gave another name inside its greeting"));
         }
-        self.session = Some(open_session(&bridge, &hello, key_changes).await?);
+        let sealing_bytes = self.sealing.as_deref().map_or(0, size_of_val);
+        self.session = Some(open_session(&bridge, &hello, key_changes, sealing_bytes).await?);
         Ok(())
     }
 
@@ -219,15 +238,18 @@ impl Link {
         if end > SESSION_READINGS {
             return Ok(false);
         }
+        // Another link may have filled the gap. If it has written these very readings, the append finds that out.
+        if readings.number > ledger.written() {
+            Box::pin(ledger.catch_up(node)).await?;
+        }
         loop {
             let mut workspace = node.memory().for_payload(WORKSPACE_BYTES).await;
-            ledger.catch_up(node).await?;
             let first = ledger.written();
             while readings.number < first && readings.next().is_some() {}
             let convert = || converter.batch(device, readings.clone(), now, &mut scratch.borrow_mut());
             if let Some((destination, batch)) = (readings.number == first).then(convert).flatten() {
                 workspace.shrink_to(batch.size_bytes());
-                // Only for what is new, so that a recording cannot make a dead device look alive.
+                // Only for what is new, so that a recording cannot keep a dead device looking alive.
                 roster.borrow_mut().heard(device, node.clock().uptime_ms());
                 ledger.append(node, destination, batch).await?;
             }
@@ -264,7 +286,12 @@ fn postpone(device: &str, cause: &dyn Display) -> Declined {
     Declined::NotNow
 }
 
-async fn open_session(bridge: &Bridge, hello: &Hello<'_>, key_changes: u32) -> Result<Session, Declined> {
+async fn open_session(
+    bridge: &Bridge,
+    hello: &Hello<'_>,
+    key_changes: u32,
+    sealing_bytes: usize,
+) -> Result<Session, Declined> {
     let (node, &Hello { device, topic, .. }) = (&bridge.node, hello);
     let refuse = |why, cause: &dyn Display| {
         throttled!(Warn, "refused device {device:?}, sending to {topic:?}: {cause}");
@@ -277,7 +304,7 @@ async fn open_session(bridge: &Bridge, hello: &Hello<'_>, key_changes: u32) -> R
         return Err(refuse(Refusal::Topic, &"that topic is reserved"));
     }
     let converter = bridge.converters.get(node, hello).map_err(|cause| refuse(Refusal::Schema, &cause))?;
-    let memory = node.memory().sessions.try_take(device.len() + size_of::<Sealing>());
+    let memory = node.memory().sessions.try_take(device.len() + sealing_bytes);
     let (converter, memory) =
         converter.zip(memory).ok_or_else(|| postpone(device, &"the memory budget has no room for it"))?;
     let ledger = match hello.resume {
@@ -295,5 +322,14 @@ async fn open_session(bridge: &Bridge, hello: &Hello<'_>, key_changes: u32) -> R
         }
         Err(Error::Refused(cause)) => Err(refuse(Refusal::Topic, &cause)),
         Err(cause) => Err(postpone(device, &cause)),
+    }
+}
+
+#[cfg(test)]
+impl Link {
+    /// The sizes of the futures that a greeting has at once.
+    pub(super) fn greeting_bytes(&mut self) -> usize {
+        let receive_bytes = size_of_val(&self.receive(&mut [], Instant::now()));
+        receive_bytes + size_of_val(&self.greet(Frame { body: &mut [], crc: 0, salt: 0 }))
     }
 }

@@ -5,13 +5,14 @@ use std::io::{self, Read};
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use smol::io::AsyncWriteExt;
 use smol::{Async, Timer};
 
-use super::Link;
-use super::stream::{Stream, converse};
+use super::stream::{Conversation, Stream};
+use super::{Admission, Bridge, Link};
 
 const REOPEN_INTERVAL: Duration = Duration::from_millis(500);
 const DEFAULT_BAUD: NonZeroU32 = NonZeroU32::new(115_200).unwrap();
@@ -42,14 +43,17 @@ impl SerialPort {
 }
 
 /// Serves the port whenever it is there.
-pub(super) async fn serve(port: SerialPort, mut link: Link) {
+pub(super) async fn serve(bridge: Rc<Bridge>, port: SerialPort) {
     let (path, mut last_trouble) = (&port.path, None);
     loop {
         let trouble = match port.open() {
             Ok(file) => {
                 log::info!("listening on the serial port {path:?}");
                 last_trouble = None;
-                converse(&mut link, &file)
+                // Whoever can plug into the gateway is let in.
+                let link = Link::new(bridge.clone(), Admission::Anyone);
+                Conversation::new(link, file)
+                    .run()
                     .await
                     .map_or_else(|error| error.to_string(), |()| "it hung up".into())
             }
@@ -65,6 +69,10 @@ pub(super) async fn serve(port: SerialPort, mut link: Link) {
 
 impl Stream for Async<File> {
     const IS_WIRE: bool = true;
+
+    fn readable(&self) -> impl Future<Output = io::Result<()>> {
+        self.readable()
+    }
 
     async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_with(|mut file| file.read(buffer)).await

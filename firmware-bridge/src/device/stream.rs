@@ -1,4 +1,4 @@
-//! Carries a [`Link`] over a stream of bytes.
+//! Carries a [`Link`] over a stream of bytes. Between readings a stream holds no buffer.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -7,20 +7,27 @@ use dormouse_base::Grant;
 use dormouse_client::wire::{MAX_FRAME_BYTES, MAX_REPLY_BYTES};
 use dormouse_node::Pace;
 use smol::Timer;
-use smol::future::FutureExt;
+use smol::future::{FutureExt, poll_once, yield_now};
 
-use super::Link;
+use super::link::{Link, RECEIVE_BYTES};
 
-/// A buffer starts with room for a few readings, and doubles while reads fill it.
-const SMALLEST_BUFFER_BYTES: usize = 128;
-const LARGEST_BUFFER_BYTES: usize = 16 << 10;
+/// The most that one stream has stored before the others get their turn.
+const READ_BYTES: usize = 16 << 10;
+/// What a read may need, until it is known how much has come.
+const MOST_BYTES: usize = RECEIVE_BYTES + MAX_FRAME_BYTES + READ_BYTES;
 /// How long a connection may stay without a session.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+/// When less than one part in this many of their pool is free, connections close once they are answered.
+/// Their devices dial again, so any number of them can take turns.
+const SPARE_SHARE: usize = 32;
 
 /// A connection or a serial port.
 pub(super) trait Stream {
     /// A wire has noise, and may be silent for ever. A connection that is either is closed.
     const IS_WIRE: bool;
+
+    /// Waits until a read may have something to return.
+    fn readable(&self) -> impl Future<Output = io::Result<()>>;
 
     /// Zero means that the other end has gone.
     fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>>;
@@ -28,82 +35,115 @@ pub(super) trait Stream {
     fn write_all(&self, bytes: &[u8]) -> impl Future<Output = io::Result<()>>;
 }
 
-/// Reads all that has arrived, stores it, and answers. What arrives during the flush shares the next one.
-pub(super) async fn converse<S: Stream>(link: &mut Link, stream: &S) -> io::Result<()> {
-    let memory = link.node().memory().sessions.try_take(SMALLEST_BUFFER_BYTES).ok_or_else(no_memory)?;
-    let mut inbox = Inbox { bytes: vec![0; SMALLEST_BUFFER_BYTES], filled: 0, memory };
-    let pace = Pace::new(Instant::now());
-    let mut greeting_deadline = None;
-    loop {
-        let read = stream.read(&mut inbox.bytes[inbox.filled..]);
-        let count = if S::IS_WIRE || link.is_open() {
-            greeting_deadline = None;
-            read.await?
-        } else {
-            let deadline = greeting_deadline.get_or_insert_with(|| Box::new(Timer::after(GREETING_TIMEOUT)));
-            let expiry = async {
-                deadline.await;
-                Err(io::Error::other("no device was welcomed on it in 30 s"))
-            };
-            expiry.or(read).await?
-        };
-        if count == 0 {
-            return Ok(());
+/// A link, and what it needs to be on a stream.
+pub(super) struct Conversation<S> {
+    pub(super) stream: S,
+    link: Link,
+    pace: Pace,
+    /// The start of a frame whose end has yet to come.
+    rest: Option<Box<(Vec<u8>, Grant)>>,
+    greeting_deadline: Option<Box<Timer>>,
+}
+
+/// What came of one read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Heard {
+    End,
+    Readings,
+    Other,
+}
+
+impl<S: Stream> Conversation<S> {
+    pub(super) fn new(link: Link, stream: S) -> Self {
+        Self { stream, link, pace: Pace::new(Instant::now()), rest: None, greeting_deadline: None }
+    }
+
+    /// Reads all that has arrived, stores it, and answers. What arrives during the flush shares the next one.
+    // An idle connection costs the size of this future, so what is brief or rare is boxed.
+    pub(super) async fn run(&mut self) -> io::Result<()> {
+        loop {
+            if S::IS_WIRE || self.link.is_open() {
+                self.greeting_deadline = None;
+                self.stream.readable().await?;
+            } else {
+                Box::pin(self.readable_in_time()).await?;
+            }
+            let heard = {
+                let memory = Box::pin(self.link.node().memory().for_request(MOST_BYTES)).await;
+                Box::pin(self.receive(memory))
+            }
+            .await?;
+            if heard == Heard::End {
+                return Ok(());
+            }
+            self.link.flushed().await;
+            if !self.link.owes_reply() {
+                yield_now().await;
+                continue;
+            }
+            Box::pin(self.answer()).await?;
+            // A device that has only been welcomed has yet to have its turn.
+            if !S::IS_WIRE && (heard == Heard::Readings || !self.link.is_open()) && self.is_crowded() {
+                return Ok(());
+            }
         }
-        let flush_by = pace.sent(Instant::now());
-        inbox.filled += count;
-        if !S::IS_WIRE && inbox.has_overlong_frame() {
+    }
+
+    async fn readable_in_time(&mut self) -> io::Result<()> {
+        let deadline = self.greeting_deadline.get_or_insert_with(|| Box::new(Timer::after(GREETING_TIMEOUT)));
+        let expiry = async {
+            deadline.await;
+            Err(io::Error::other("no device was welcomed on it in 30 s"))
+        };
+        expiry.or(self.stream.readable()).await
+    }
+
+    /// Reads once, without waiting, and passes on the frames that are now whole.
+    async fn receive(&mut self, mut memory: Grant) -> io::Result<Heard> {
+        let mut buffer = self.link.bridge().read_buffer.take();
+        buffer.resize(READ_BYTES, 0);
+        let read = poll_once(self.stream.read(&mut buffer)).await.transpose();
+        let rest = self.rest.take().map(|rest| rest.0).unwrap_or_default();
+        let count = read.as_ref().map_or(0, |count| count.unwrap_or(0));
+        let mut bytes = [&rest, &buffer[..count]].concat();
+        self.link.bridge().read_buffer.set(buffer);
+        drop(rest);
+        if read? == Some(0) {
+            return Ok(Heard::End);
+        }
+        memory.shrink_to(RECEIVE_BYTES + bytes.len());
+
+        if !S::IS_WIRE && bytes.split(|&byte| byte == 0).any(|frame| frame.len() >= MAX_FRAME_BYTES) {
             return Err(io::Error::other(format!("it sent a frame of more than {MAX_FRAME_BYTES} bytes")));
         }
-        let frames = inbox.whole_frames();
-        let taken_bytes = frames.len();
-        link.receive(frames).await;
-        let more_waits = inbox.consume(taken_bytes)?;
-        stream.write_all(link.reply(flush_by, &mut [0; MAX_REPLY_BYTES]).await).await?;
-        pace.answered(Instant::now());
-        if more_waits {
-            smol::future::yield_now().await;
-        }
-    }
-}
-
-/// The bytes that have been read and not yet handled.
-struct Inbox {
-    bytes: Vec<u8>,
-    filled: usize,
-    memory: Grant,
-}
-
-impl Inbox {
-    fn has_overlong_frame(&self) -> bool {
-        self.bytes[..self.filled].split(|&byte| byte == 0).any(|frame| frame.len() >= MAX_FRAME_BYTES)
-    }
-
-    /// Everything up to the end of the last whole frame, and what follows too if it is too long to become one.
-    fn whole_frames(&mut self) -> &mut [u8] {
-        let bytes = &mut self.bytes[..self.filled];
         let end = bytes.iter().rposition(|&byte| byte == 0).map_or(0, |at| at + 1);
-        if bytes.len() - end >= MAX_FRAME_BYTES { bytes } else { &mut bytes[..end] }
-    }
-
-    /// Drops the first `count` bytes and fits the buffer to the traffic. Returns whether it had been full.
-    fn consume(&mut self, count: usize) -> io::Result<bool> {
-        let (size, was_full) = (self.bytes.len(), self.filled == self.bytes.len());
-        let wanted = match self.filled {
-            _ if was_full => LARGEST_BUFFER_BYTES.min(size * 2),
-            filled if filled < size / 4 => SMALLEST_BUFFER_BYTES.max(filled * 2),
-            _ => size,
-        };
-        self.bytes.copy_within(count..self.filled, 0);
-        self.filled -= count;
-        if wanted != size && self.memory.try_resize(wanted) {
-            self.bytes.resize(wanted, 0);
-            self.bytes.shrink_to_fit();
+        let (frames, rest) = bytes.split_at_mut(end);
+        // What is too long to become a frame is noise.
+        if (1..MAX_FRAME_BYTES).contains(&rest.len()) {
+            let memory =
+                self.link.node().memory().sessions.try_take(size_of::<(Vec<u8>, Grant)>() + rest.len());
+            let memory =
+                memory.ok_or_else(|| io::Error::other("the memory budget has no room for its frames"))?;
+            self.rest = Some(Box::new((rest.to_vec(), memory)));
         }
-        if self.filled < self.bytes.len() { Ok(was_full) } else { Err(no_memory()) }
+        if frames.len() <= 1 {
+            return Ok(Heard::Other);
+        }
+        let had_readings = self.link.receive(frames, self.pace.sent(Instant::now())).await;
+        if count == READ_BYTES {
+            yield_now().await;
+        }
+        Ok(if had_readings { Heard::Readings } else { Heard::Other })
     }
-}
 
-fn no_memory() -> io::Error {
-    io::Error::other("the memory budget has no room for its frames")
+    async fn answer(&mut self) -> io::Result<()> {
+        self.stream.write_all(self.link.reply(&mut [0; MAX_REPLY_BYTES])).await?;
+        self.pace.answered(Instant::now());
+        Ok(())
+    }
+
+    fn is_crowded(&self) -> bool {
+        let pool = &self.link.node().memory().sessions;
+        pool.free_bytes() < pool.capacity_bytes() / SPARE_SHARE
+    }
 }

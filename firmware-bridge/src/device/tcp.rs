@@ -7,7 +7,7 @@ use dormouse_base::throttled;
 use dormouse_net::{Listener, Socket};
 use smol::LocalExecutor;
 
-use super::stream::{Stream, converse};
+use super::stream::{Conversation, Stream};
 use super::{Admission, Bridge, Link};
 
 pub(super) async fn serve(
@@ -17,11 +17,12 @@ pub(super) async fn serve(
     executor: &LocalExecutor<'_>,
 ) -> io::Error {
     let handle = |socket: Socket| {
-        let mut link = Link::new(bridge.clone(), admission);
+        let mut conversation = Conversation::new(Link::new(bridge.clone(), admission), socket);
         async move {
-            match converse(&mut link, &socket).await {
+            match conversation.run().await {
                 Err(error) if is_news(&error) => {
-                    throttled!(Warn, "closed the device connection from {}: {error}", socket.peer_addr())
+                    let peer = conversation.stream.peer_addr();
+                    throttled!(Warn, "closed the device connection from {peer}: {error}")
                 }
                 _ => {}
             }
@@ -37,6 +38,11 @@ fn is_news(error: &io::Error) -> bool {
 
 impl Stream for Socket {
     const IS_WIRE: bool = false;
+
+    async fn readable(&self) -> io::Result<()> {
+        self.readable().await;
+        Ok(())
+    }
 
     fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>> {
         self.read(buffer)

@@ -9,6 +9,7 @@ mod spool;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use dormouse_base::{Clock, Offset, SimTime};
 use dormouse_client::wire::MAX_REPLY_BYTES;
@@ -114,11 +115,12 @@ impl Gateway {
     }
 
     fn receive(&self, link: &mut Link, frames: &[u8]) {
-        self.run(link.receive(&mut frames.to_vec()));
+        self.run(link.receive(&mut frames.to_vec(), Instant::now()));
     }
 
     fn reply(&self, link: &mut Link) -> Vec<u8> {
-        self.run(link.reply(std::time::Instant::now(), &mut [0; MAX_REPLY_BYTES])).to_vec()
+        self.run(link.flushed());
+        link.reply(&mut [0; MAX_REPLY_BYTES]).to_vec()
     }
 
     /// Passes frames both ways until the device has no more to say.

@@ -6,22 +6,22 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Instant;
 
 use dormouse_base::{Budget, Grant, throttled};
 use dormouse_client::wire::{MAX_FRAME_BYTES, MAX_REPLY_BYTES};
 use dormouse_node::Pace;
-use smol::{Async, LocalExecutor};
+use smol::LocalExecutor;
 
+use super::datagrams::{Datagrams, Path};
+use super::link::RECEIVE_BYTES;
 use super::{Admission, Bridge, Link};
 
-/// Holds what a whole site sends at once, as far as `net.core.rmem_max` allows.
-const SOCKET_BUFFER_BYTES: usize = 1 << 20;
 /// How many devices are answered at a time. They share a flush.
 const MAX_BUSY_PEERS: usize = 512;
-/// A busy peer's task.
+/// A busy peer's task, while it waits for a flush.
 const TASK_BYTES: usize = 1024;
 /// What a device may send while its last datagram waits for a flush. The rest is dropped, so it cannot crowd others out.
 const MAX_BACKLOG_BYTES: usize = 20 << 10;
@@ -29,14 +29,10 @@ const MAX_BACKLOG_BYTES: usize = 20 << 10;
 const PEER_BYTES: usize = 80 + size_of::<Peer>();
 /// Idle peers are dropped when less than one part in this many of their pool is free.
 const SPARE_SHARE: usize = 8;
+/// This many stay even so, lest a device be dropped between its greeting and its readings.
+const FEWEST_PEERS: usize = 2 * MAX_BUSY_PEERS;
 /// How many datagrams are read before other tasks get a turn.
 const DATAGRAMS_PER_TURN: usize = 256;
-
-pub(super) fn bind(address: SocketAddr) -> io::Result<Async<UdpSocket>> {
-    let socket = Async::<UdpSocket>::bind(address)?;
-    rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-    Ok(socket)
-}
 
 struct Peer {
     link: Link,
@@ -59,13 +55,13 @@ struct Frames {
 struct Endpoint {
     bridge: Rc<Bridge>,
     admission: Admission,
-    socket: Async<UdpSocket>,
+    socket: Datagrams,
     peers: RefCell<BTreeMap<SocketAddr, Slot>>,
 }
 
 pub(super) async fn serve(
     bridge: &Rc<Bridge>,
-    socket: Async<UdpSocket>,
+    socket: Datagrams,
     admission: Admission,
     executor: &LocalExecutor<'_>,
 ) -> io::Error {
@@ -74,7 +70,7 @@ pub(super) async fn serve(
     let mut buffer = vec![0; MAX_FRAME_BYTES + 1];
     let mut turn = 0;
     loop {
-        let (length, address) = match endpoint.socket.recv_from(&mut buffer).await {
+        let (length, path @ Path { peer: address, .. }) = match endpoint.socket.receive(&mut buffer).await {
             Ok(received) => received,
             Err(error) => return error,
         };
@@ -88,9 +84,9 @@ pub(super) async fn serve(
                 node.commit_by(Instant::now());
             }
             let place = places.take(1).await;
-            let memory = node.memory().for_request(TASK_BYTES + length).await;
+            let memory = node.memory().for_request(TASK_BYTES + RECEIVE_BYTES + length).await;
             let frames = Frames { bytes: buffer[..length].to_vec(), memory };
-            executor.spawn(endpoint.clone().answer(address, peer, frames, place)).detach();
+            executor.spawn(endpoint.clone().answer(path, peer, frames, place)).detach();
         }
         if turn % DATAGRAMS_PER_TURN as u64 == 0 {
             smol::future::yield_now().await;
@@ -110,7 +106,10 @@ impl Endpoint {
                 let Frames { bytes, memory } = &mut **backlog.as_mut()?;
                 let wanted = bytes.len() + 1 + datagram.len();
                 // Twice over, for the spare room of a growing buffer.
-                if wanted <= MAX_BACKLOG_BYTES && has_spare_room(pool) && memory.try_resize(2 * wanted) {
+                if wanted <= MAX_BACKLOG_BYTES
+                    && has_spare_room(pool)
+                    && memory.try_resize(TASK_BYTES + RECEIVE_BYTES + 2 * wanted)
+                {
                     bytes.push(0);
                     bytes.extend_from_slice(datagram);
                 }
@@ -121,7 +120,9 @@ impl Endpoint {
                 Slot::Busy(_) => None,
             },
             None => {
-                if !has_spare_room(pool) {
+                if !has_spare_room(pool) && peers.len() > FEWEST_PEERS
+                    || pool.free_bytes() < 2 * RECEIVE_BYTES
+                {
                     drop_longest_idle(&mut peers);
                 }
                 let Some(memory) = pool.try_take(PEER_BYTES) else {
@@ -138,31 +139,27 @@ impl Endpoint {
         }
     }
 
-    async fn answer(
-        self: Rc<Self>,
-        address: SocketAddr,
-        mut peer: Box<Peer>,
-        mut frames: Frames,
-        _place: Grant,
-    ) {
+    async fn answer(self: Rc<Self>, path: Path, mut peer: Box<Peer>, mut frames: Frames, _place: Grant) {
         loop {
             let flush_by = peer.pace.sent(Instant::now());
-            peer.link.receive(&mut frames.bytes).await;
+            peer.link.receive(&mut std::mem::take(&mut frames.bytes), flush_by).await;
+            frames.memory.shrink_to(TASK_BYTES);
+            peer.link.flushed().await;
             let mut buffer = [0; MAX_REPLY_BYTES];
-            let reply = peer.link.reply(flush_by, &mut buffer).await;
+            let reply = peer.link.reply(&mut buffer);
             if !reply.is_empty() {
                 // A reply that cannot be sent is a lost one, and the device asks again.
-                self.socket.get_ref().send_to(reply, address).ok();
+                self.socket.answer(reply, path).ok();
             }
             peer.pace.answered(Instant::now());
 
             {
                 let mut peers = self.peers.borrow_mut();
-                let Some(slot) = peers.get_mut(&address) else { return };
+                let Some(slot) = peers.get_mut(&path.peer) else { return };
                 match std::mem::replace(slot, Slot::Busy(None)) {
                     Slot::Busy(Some(backlog)) => frames = *backlog,
                     _ if peer.link.is_open() => return *slot = Slot::Idle(peer),
-                    _ => return drop(peers.remove(&address)),
+                    _ => return drop(peers.remove(&path.peer)),
                 }
             }
             smol::future::yield_now().await;

@@ -165,3 +165,22 @@ fn a_flush_that_is_cancelled_or_times_out_loses_nothing() {
     block_on(link.flush(&mut session)).unwrap();
     assert!(cancelled > 50 && count > 300 && gateway.counts(TOPIC).into_iter().eq(0..=count));
 }
+
+#[test]
+fn a_long_absence_after_a_cancelled_flush_is_not_taken_for_silence() {
+    let (home, other, time) = (Gateway::new(), Gateway::new(), Time::default());
+    let lines = [&home, &other].map(Line::to);
+    let (mut session, mut link) =
+        (Session::<Reading>::new("d", TOPIC, 0), AsyncLink::new(lines.each_ref(), &time));
+    session.queue(&whole(0), 0).unwrap();
+    block_on(link.flush(&mut session)).unwrap();
+    session.queue(&whole(1), 0).unwrap();
+    lines[0].is_cut.set(true);
+    let mut flush = Box::pin(link.flush(&mut session));
+    (0..20).for_each(|_| assert!(block_on(poll_once(&mut flush)).is_none()));
+    drop(flush);
+    lines[0].is_cut.set(false);
+    time.0.set(60_000);
+    block_on(link.flush(&mut session)).unwrap();
+    assert_eq!(home.counts(TOPIC), [0, 1]);
+}

@@ -133,7 +133,10 @@ fn two_links_that_race_with_overlapping_frames_store_each_reading_once() {
         device.queue(&Reading { count, whole: false }, 0).unwrap();
         device.transmit(now_ms).unwrap().to_vec()
     });
-    gateway.run(smol::future::zip(link.receive(&mut short), other.receive(&mut long)));
+    gateway.run(smol::future::zip(
+        link.receive(&mut short, Instant::now()),
+        other.receive(&mut long, Instant::now()),
+    ));
     device.receive(&gateway.reply(&mut other), 0).unwrap();
     assert_eq!((device.unacknowledged(), gateway.counts(DEAD_LETTERS)), (0, vec![2, 3]));
 }
@@ -321,14 +324,45 @@ fn a_quiet_device_is_served_in_the_middle_of_a_flood() {
     let mut flood = noisy.transmit(0).unwrap().to_vec();
 
     let flooding = async {
-        noisy_link.receive(&mut flood).await;
+        noisy_link.receive(&mut flood, Instant::now()).await;
         true
     };
     let serving = async {
-        quiet_link.receive(&mut frame).await;
+        quiet_link.receive(&mut frame, Instant::now()).await;
         false
     };
     assert!(!gateway.run(smol::future::or(flooding, serving)), "the whole flood went first");
     quiet.receive(&gateway.reply(&mut quiet_link), 0).unwrap();
     assert_eq!((quiet.unacknowledged(), gateway.stored("noise").len() < 5), (0, true));
+}
+
+#[test]
+fn a_greeting_fits_in_what_is_charged_for_it() {
+    let bytes = Gateway::new().link().greeting_bytes();
+    assert!(
+        bytes <= crate::device::link::RECEIVE_BYTES * 3 / 4,
+        "{bytes} leave little for what the node boxes"
+    );
+}
+
+#[test]
+fn a_device_that_sleeps_with_a_bookmark_needs_one_round_trip_and_cannot_use_it_twice() {
+    let (gateway, mut bookmark) = (Gateway::new(), dormouse_client::Bookmark([0xa5; 32]));
+    let mut round_trips = Vec::new();
+    for boot in 0..5 {
+        let (mut device, mut link) = (Session::<Reading>::new("d", TOPIC, boot), gateway.link());
+        device.resume(&mut bookmark);
+        device.queue(&whole(boot), 0).unwrap();
+        device.suspend(&mut bookmark);
+        let exchange = || {
+            gateway.receive(&mut link, device.transmit(0)?);
+            device.receive(&gateway.reply(&mut link), 0).ok()
+        };
+        round_trips.push(std::iter::from_fn(exchange).count());
+        // This boot ends in a crash.
+        if boot != 2 {
+            device.suspend(&mut bookmark);
+        }
+    }
+    assert_eq!((round_trips, gateway.counts(TOPIC)), (vec![2, 1, 1, 2, 1], vec![0, 1, 2, 3, 4]));
 }

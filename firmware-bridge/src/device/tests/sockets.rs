@@ -105,7 +105,7 @@ fn datagrams_carry_plain_and_sealed_readings_in_bursts() {
 fn more_datagram_devices_than_memory_holds_all_get_through() {
     let gateway = Gateway::new();
     let pool = &gateway.node.memory().sessions;
-    let _taken = pool.try_take(pool.capacity_bytes() * 7 / 8 - 8000).unwrap();
+    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
     let (address, network) = listen(None);
     gateway.serve(network, move || {
         let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
@@ -113,4 +113,45 @@ fn more_datagram_devices_than_memory_holds_all_get_through() {
         (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
     });
     assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+#[test]
+fn more_connections_than_memory_holds_take_turns() {
+    let gateway = Gateway::new();
+    let pool = &gateway.node.memory().sessions;
+    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
+    let (address, network) = listen(None);
+    gateway.serve(network, move || {
+        let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
+        let mut devices: Vec<_> = names.iter().map(|name| TcpDevice::connect(address, name, TOPIC)).collect();
+        (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
+    });
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+#[test]
+fn ten_thousand_connections_fit_in_the_default_budget() {
+    let gateway = Gateway::new();
+    let (address, network) = listen(None);
+    let pool = gateway.node.memory().sessions.clone();
+    let names: &[_] = (0..100).map(|index| format!("sensor-{index:04}")).collect::<Vec<_>>().leak();
+    let _connected = gateway.serve(network, move || {
+        let connect = |name: &'static String| {
+            let mut device = TcpDevice::connect(address, name, TOPIC);
+            device.send(&whole(0)).map(|()| device).unwrap()
+        };
+        names.iter().map(connect).collect::<Vec<_>>()
+    });
+    let bytes_each = (pool.capacity_bytes() - pool.free_bytes()) / names.len();
+    assert!(10_000 * bytes_each < pool.capacity_bytes() * 31 / 32, "each takes {bytes_each} bytes");
+}
+
+#[test]
+fn a_datagram_is_answered_from_the_address_that_it_was_sent_to() {
+    let gateway = Gateway::new();
+    let (address, network) = listen(Some(([0; 4], 0).into()));
+    // The route back to the device prefers 127.0.0.1.
+    let second = SocketAddr::from(([127, 0, 0, 2], address.port()));
+    gateway.serve(network, move || UdpDevice::connect(second, "d", TOPIC).send(&whole(0))).unwrap();
+    assert_eq!(gateway.counts(TOPIC), [0]);
 }
