@@ -49,8 +49,9 @@ impl Bench {
         let uart = names.find_map(|name| name.strip_prefix("pty:")).unwrap();
         fs::write(&config, format!("[[serial]]\npath = {uart:?}\n")).unwrap();
         let gateway = Gateway::new(DORMOUSE).with("--config", config.display()).started();
-        Client::connect(gateway.address()).create_topic("office", 1);
-        Client::connect(gateway.address()).create_topic("tallies", 1);
+        for topic in ["office", "tallies", "counts"] {
+            Client::connect(gateway.address()).create_topic(topic, 1);
+        }
         Self { gateway, monitor, _qemu: qemu, folder }
     }
 
@@ -104,6 +105,19 @@ fn the_firmware_that_is_weighed_works_across_a_reset_of_each_end() {
     let readings = bench.consume("office");
     assert!(readings.len() >= 15);
     assert!(readings.iter().all(|reading| reading["device"] == "office-1" && reading["temperature"] == 23.7));
+}
+
+#[test]
+fn an_rtic_task_loses_and_doubles_nothing_when_the_gateway_is_killed() {
+    let mut bench = Bench::new("rtic");
+    bench.order("cont");
+    bench.wait_for_more("counts", 5);
+    bench.gateway.restart();
+    bench.wait_for_more("counts", 5);
+    let readings = bench.consume("counts");
+    assert!(
+        readings.len() >= 10 && readings.iter().zip(0..).all(|(reading, count)| reading["value"] == count)
+    );
 }
 
 #[test]
