@@ -1,4 +1,4 @@
-//! The format between a device and its gateway, version 1. `docs/devices.md` specifies it in full.
+//! The format between a device and its gateway, version 1. `docs/device-format.md` specifies it in full.
 //!
 //! ```text
 //! frame    = COBS(body, u32 check) 00          check = CRC-32(body) xor salt

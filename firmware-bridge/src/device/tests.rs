@@ -9,7 +9,7 @@ mod spool;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dormouse_base::{Clock, Offset, SimTime};
 use dormouse_client::wire::MAX_REPLY_BYTES;
@@ -115,10 +115,14 @@ impl Gateway {
     }
 
     fn receive(&self, link: &mut Link, frames: &[u8]) {
-        self.run(link.receive(&mut frames.to_vec(), Instant::now()));
+        // The flush is left to `reply`, so that a power cut can come between the two.
+        self.run(link.receive(&mut frames.to_vec(), Instant::now() + Duration::from_secs(60)));
     }
 
     fn reply(&self, link: &mut Link) -> Vec<u8> {
+        if link.owes_reply() {
+            self.node.commit_by(Instant::now());
+        }
         self.run(link.flushed());
         link.reply(&mut [0; MAX_REPLY_BYTES]).to_vec()
     }

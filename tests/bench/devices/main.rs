@@ -1,4 +1,4 @@
-//! Runs a fleet of devices against Dormouse, in its own protocol, and against Mosquitto. `docs/devices.md` has the figures.
+//! Runs a fleet of devices against Dormouse, in its own protocol, and against Mosquitto. `docs/device-figures.md` has the figures.
 
 mod brokers;
 mod fleet;
@@ -33,7 +33,7 @@ struct Options {
     #[arg(long, value_name = "DIR", default_value = env!("CARGO_TARGET_TMPDIR"))]
     card: PathBuf,
     /// The workloads to run
-    #[arg(long, value_delimiter = ',', default_value = "udp,tcp,mqtt,crowd")]
+    #[arg(long, value_delimiter = ',', default_value = "udp,tcp,mqtt,udp-crowd,tcp-crowd")]
     workloads: Vec<Workload>,
     /// How many times each is run, in turn with the others and on a new broker
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -55,7 +55,9 @@ enum Workload {
     /// The same to Mosquitto, at QoS 1
     Mqtt,
     /// 10,000 devices that each send a reading a second over UDP
-    Crowd,
+    UdpCrowd,
+    /// The same over TCP
+    TcpCrowd,
 }
 
 fn main() {
@@ -76,9 +78,15 @@ fn main() {
             Workload::Udp => native::fleet(broker, lines, time, native::udp),
             Workload::Tcp => native::fleet(broker, lines, time, native::tcp),
             Workload::Mqtt => mqtt::fleet(broker, lines, time),
-            Workload::Crowd => native::crowd(broker, lines, time),
+            Workload::UdpCrowd => native::crowd(broker, lines, time, native::udp),
+            Workload::TcpCrowd => native::crowd(broker, lines, time, native::tcp),
         };
-        report.add(format!("{workload:?}").to_lowercase(), name.to_string(), idle_mib, sample);
+        report.add(
+            workload.to_possible_value().unwrap().get_name().into(),
+            name.to_string(),
+            idle_mib,
+            sample,
+        );
     }
     report.print();
 }

@@ -62,6 +62,7 @@ impl Sender for Device<'_> {
     fn receive(&mut self) -> bool {
         let mut buffer = [0; MAX_REPLY_BYTES];
         let length = rustix::io::read(&self.socket, &mut buffer).unwrap();
+        assert!(length > 0, "the gateway closed a connection");
         self.session.receive(&buffer[..length], self.started.elapsed().as_millis() as u64).unwrap();
         self.transmit();
         self.session.unacknowledged() == 0
@@ -90,10 +91,15 @@ pub fn fleet(
 }
 
 /// Each device sends once a second, whether or not its last reading has been acknowledged.
-pub fn crowd(broker: &Broker, lines: &[String], duration: Duration) -> Sample {
+pub fn crowd(
+    broker: &Broker,
+    lines: &[String],
+    duration: Duration,
+    dial: fn(SocketAddr) -> OwnedFd,
+) -> Sample {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
-    round(broker, lines, CROWD as usize, udp, |devices| {
+    round(broker, lines, CROWD as usize, dial, |devices| {
         let (poller, mut latencies) = (watch(devices), Vec::new());
         let mut waiting_since = vec![None; devices.len()];
         let (meter, started) = (Meter::start(broker, std::process::id()), Instant::now());

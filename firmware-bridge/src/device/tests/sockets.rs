@@ -18,10 +18,14 @@ fn listen(address: Option<SocketAddr>) -> (SocketAddr, Network) {
 impl Gateway {
     /// Serves devices until `peer`, on a thread of its own, returns.
     fn serve<T: Send + 'static>(&self, listener: Network, peer: impl FnOnce() -> T + Send + 'static) -> T {
+        self.serve_during(listener, smol::unblock(peer))
+    }
+
+    fn serve_during<T>(&self, listener: Network, work: impl Future<Output = T>) -> T {
         let serving = async {
             panic!("{}", crate::serve(self.node.clone(), Some(listener), Vec::new(), &self.executor).await)
         };
-        self.run(smol::unblock(peer).or(serving))
+        self.run(work.or(serving))
     }
 }
 
@@ -129,21 +133,33 @@ fn more_connections_than_memory_holds_take_turns() {
     assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
 }
 
-#[test]
-fn ten_thousand_connections_fit_in_the_default_budget() {
-    let gateway = Gateway::new();
-    let (address, network) = listen(None);
-    let pool = gateway.node.memory().sessions.clone();
+/// The part of their pool that 10,000 devices would take, judging by the hundred that `join` makes.
+fn share_of_a_crowd<D: Send + 'static>(has_keys: bool, join: fn(SocketAddr, &'static str) -> D) -> f64 {
+    let (gateway, (address, network)) = (Gateway::new(), listen(None));
     let names: &[_] = (0..100).map(|index| format!("sensor-{index:04}")).collect::<Vec<_>>().leak();
-    let _connected = gateway.serve(network, move || {
-        let connect = |name: &'static String| {
-            let mut device = TcpDevice::connect(address, name, TOPIC);
-            device.send(&whole(0)).map(|()| device).unwrap()
-        };
-        names.iter().map(connect).collect::<Vec<_>>()
+    names.iter().filter(|_| has_keys).for_each(|name| gateway.set_key(name, Some(KEY)));
+    let pool = &gateway.node.memory().sessions;
+    // The listener has its own copy of the keys.
+    let free_bytes = pool.free_bytes();
+    gateway.serve_during(network, async {
+        let _devices: Vec<_> =
+            smol::unblock(move || names.iter().map(|name| join(address, name)).collect()).await;
+        100.0 * (free_bytes - pool.free_bytes()) as f64 / pool.capacity_bytes() as f64
+    })
+}
+
+#[test]
+fn ten_thousand_devices_fit_in_the_default_budget_without_taking_turns() {
+    let tcp = share_of_a_crowd(false, |address, name| {
+        let mut device = TcpDevice::connect(address, name, TOPIC);
+        device.send(&whole(0)).map(|()| device).unwrap()
     });
-    let bytes_each = (pool.capacity_bytes() - pool.free_bytes()) / names.len();
-    assert!(10_000 * bytes_each < pool.capacity_bytes() * 31 / 32, "each takes {bytes_each} bytes");
+    let sealed_udp = share_of_a_crowd(true, |address, name| {
+        let mut device = UdpDevice::connect(address, name, TOPIC).with_key(&KEY);
+        device.send(&whole(0)).map(|()| device).unwrap()
+    });
+    println!("10,000 devices take {tcp:.3} of their pool over TCP, and {sealed_udp:.3} with keys over UDP");
+    assert!(tcp < 31.0 / 32.0 && sealed_udp < 7.0 / 8.0);
 }
 
 #[test]
