@@ -55,7 +55,8 @@ impl Limits {
             tail_bytes: (memory_bytes / 2).clamp(2 * MAX_BATCH_BYTES + 64 * KIB, 8 * MIB),
             block_bytes: 128 * KIB,
             segment_bytes: 1 << 20,
-            producers: (memory_bytes / 3 / crate::producers::ENTRY_BYTES).min(1 << 16),
+            // By default, enough for a site of 10,000 devices to stay in memory.
+            producers: (memory_bytes / 5 * 2 / crate::producers::ENTRY_BYTES).min(1 << 16),
             compaction_keys: (memory_bytes / 8 / 16).next_power_of_two().min(1 << 20),
         }
     }
