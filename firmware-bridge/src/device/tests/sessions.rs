@@ -203,6 +203,29 @@ fn a_gateway_that_cannot_flush_says_wait() {
 }
 
 #[test]
+fn a_full_gateway_says_wait_and_takes_the_reading_once_there_is_room() {
+    let gateway = Gateway::start(SimDisk::new(1), Config { mirrored: true, ..Gateway::config() });
+    let (mut device, mut link, frame) = with_one_in_flight(&gateway);
+    let ballast = gateway.run(gateway.node.topic_or_create("ballast")).unwrap();
+    let mut noise = vec![0; 1 << 19];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    let append = |size| {
+        let mut batch = BatchBuilder::new();
+        batch.push(0, None, Some(&noise[..size]), &[]);
+        let pending = gateway.node.append(&ballast.partitions()[0], batch.finish(Codec::None, None));
+        gateway.run(async { pending.await?.committed().await })
+    };
+    for size in [1 << 19, 1 << 14, 1 << 9, 1] {
+        while append(size).is_ok() {}
+    }
+    assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Wait { ms: 5000 });
+
+    gateway.run(gateway.node.delete_topic(ballast, true)).unwrap();
+    assert_eq!(carry_on(&gateway, &mut device), 0);
+    assert_eq!(gateway.counts(TOPIC), [0, 1, 2]);
+}
+
+#[test]
 fn tickets_are_never_granted_twice_and_hold_only_as_granted() {
     let mut gateway = Gateway::new();
     let Reply::Welcome { ticket, .. } = greet(&gateway, HELLO) else { panic!("no welcome") };
