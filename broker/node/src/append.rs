@@ -149,7 +149,7 @@ impl Node {
                     self.load_producer(producer).await?;
                     continue;
                 }
-                Attempt::NoRoom(Room::Full) if self.sweep_for_room(bytes, partition.is_internal()) => {
+                Attempt::NoRoom(Room::Full) if self.sweep_for_room(bytes, self.rank(partition)) => {
                     continue;
                 }
                 Attempt::NoRoom(Room::Full) => break,
@@ -179,7 +179,7 @@ impl Node {
         let epoch = partition.leader_epoch()?;
         let view = batch.as_ref().expect("a batch is appended once").batch();
         let (bytes, header) = (view.bytes().len(), view.header());
-        let room = self.store().room(bytes, partition.is_internal());
+        let room = self.store().room(bytes, self.rank(partition));
         let original = match header.producer() {
             None => None,
             Some(producer) => match self.store().producer(partition.log(), producer.id) {

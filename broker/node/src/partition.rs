@@ -93,6 +93,7 @@ impl Partition {
             pinned_from: Offset(i64::MAX),
             expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
             copied_before: Offset(0),
+            has_priority: false,
         });
         Self(Rc::new(PartitionState {
             topic,

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
-use dormouse_base::Grant;
+use dormouse_base::{Budget, Grant};
 use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES};
 use smol::lock::Mutex;
 
@@ -29,13 +29,18 @@ pub struct StateTable {
 impl Node {
     /// Opens the table of this name, which is made if need be. Open each table once.
     pub async fn table(&self, name: &str) -> Result<StateTable, Error> {
-        self.open_table(name, |_| {}).await
+        self.table_within(name, &self.memory().sessions).await
+    }
+
+    /// The same, for a table that is charged to `pool`, so that it can grow however many peers are connected.
+    pub async fn table_within(&self, name: &str, pool: &Budget) -> Result<StateTable, Error> {
+        self.open_table(name, pool, |_| {}).await
     }
 
     /// Opens a table whose entries grant access. Damaged records may have revoked any entry that is older than
     /// they are, so those are all dropped.
     pub async fn access_table(&self, name: &str) -> Result<StateTable, Error> {
-        self.open_table(name, |table| {
+        self.open_table(name, &self.memory().sessions, |table| {
             let dropped = table.entries.take().len();
             table.memory.borrow_mut().shrink_to(0);
             if dropped > 0 {
@@ -45,12 +50,17 @@ impl Node {
         .await
     }
 
-    async fn open_table(&self, name: &str, at_gap: impl Fn(&StateTable)) -> Result<StateTable, Error> {
+    async fn open_table(
+        &self,
+        name: &str,
+        pool: &Budget,
+        at_gap: impl Fn(&StateTable),
+    ) -> Result<StateTable, Error> {
         let table = StateTable {
             node: self.clone(),
             partition: self.internal_partition(name).await?,
             entries: RefCell::default(),
-            memory: RefCell::new(self.memory().sessions.try_take(0).ok_or(Error::TableFull)?),
+            memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
             logged_bytes: Cell::new(0),
             turn: Mutex::new(()),
         };
