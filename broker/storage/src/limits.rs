@@ -47,16 +47,17 @@ impl Limits {
 
     /// The limits for a share of the memory budget and a disk budget.
     pub fn new(memory_bytes: usize, disk_bytes: u64) -> Self {
+        let tail_bytes = (memory_bytes / 2).clamp(2 * MAX_BATCH_BYTES + 64 * KIB, 8 * MIB);
         Self {
             disk_bytes,
             journal_bytes: if disk_bytes < 4 * Self::MIN_DISK_BYTES { 8 << 20 } else { 16 << 20 },
             replay_bytes: 128 << 20,
             commit_bytes: MAX_BATCH_BYTES + 128 * KIB,
-            tail_bytes: (memory_bytes / 2).clamp(2 * MAX_BATCH_BYTES + 64 * KIB, 8 * MIB),
+            tail_bytes,
             block_bytes: 128 * KIB,
             segment_bytes: 1 << 20,
             // By default, enough for a site of 10,000 devices to stay in memory.
-            producers: (memory_bytes / 5 * 2 / crate::producers::ENTRY_BYTES).min(1 << 16),
+            producers: ((memory_bytes - tail_bytes) / 5 * 4 / crate::producers::ENTRY_BYTES).min(1 << 16),
             compaction_keys: (memory_bytes / 8 / 16).next_power_of_two().min(1 << 20),
         }
     }
