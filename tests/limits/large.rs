@@ -33,7 +33,7 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
 
     gateway.terminate().success();
     println!("| Ready after a clean stop | {:.0} ms |", timed_start(&mut gateway));
-    println!("| Resident then | {:.1} MiB |", memory_mib(gateway.process().id(), "VmRSS"));
+    println!("| Resident straight after it | {:.1} MiB |", memory_mib(gateway.process().id(), "VmRSS"));
 
     let (mut client, mut random) = (Client::connect(gateway.address()), fastrand::Rng::with_seed(1));
     time_lookups("Fetch of 1 MiB from any offset", || {

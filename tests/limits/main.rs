@@ -1,6 +1,7 @@
 //! Drives a gateway to its limits of memory, disk and power. `docs/performance.md` gives the method.
 
 mod cuts;
+mod idle;
 mod large;
 mod memory;
 
@@ -29,6 +30,8 @@ struct Options {
 enum Limit {
     /// Peak resident memory under each kind of load (the default)
     Memory(memory::Options),
+    /// Writes while there is nothing to do
+    Idle(idle::Options),
     /// Start-up and lookups with much stored
     Large(large::Options),
     /// Power cuts of a real filesystem under load (needs root)
@@ -39,6 +42,7 @@ fn main() {
     let Options { limit, binary, disk, .. } = Options::parse();
     match limit.unwrap_or_else(|| Limit::Memory(memory::Options::parse_from([""]))) {
         Limit::Memory(options) => memory::run(&options, &binary, &disk),
+        Limit::Idle(options) => idle::run(&options, &binary, &disk),
         Limit::Large(options) => large::run(&options, &binary, &disk),
         Limit::Cuts(options) => cuts::run(&options, &binary, &disk),
     }
