@@ -18,10 +18,14 @@ fn listen(address: Option<SocketAddr>) -> (SocketAddr, Network) {
 impl Gateway {
     /// Serves devices until `peer`, on a thread of its own, returns.
     fn serve<T: Send + 'static>(&self, listener: Network, peer: impl FnOnce() -> T + Send + 'static) -> T {
+        self.serve_during(listener, smol::unblock(peer))
+    }
+
+    fn serve_during<T>(&self, listener: Network, work: impl Future<Output = T>) -> T {
         let serving = async {
             panic!("{}", crate::serve(self.node.clone(), Some(listener), Vec::new(), &self.executor).await)
         };
-        self.run(smol::unblock(peer).or(serving))
+        self.run(work.or(serving))
     }
 }
 
@@ -105,7 +109,7 @@ fn datagrams_carry_plain_and_sealed_readings_in_bursts() {
 fn more_datagram_devices_than_memory_holds_all_get_through() {
     let gateway = Gateway::new();
     let pool = &gateway.node.memory().sessions;
-    let _taken = pool.try_take(pool.capacity_bytes() * 7 / 8 - 8000).unwrap();
+    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
     let (address, network) = listen(None);
     gateway.serve(network, move || {
         let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
@@ -113,4 +117,57 @@ fn more_datagram_devices_than_memory_holds_all_get_through() {
         (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
     });
     assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+#[test]
+fn more_connections_than_memory_holds_take_turns() {
+    let gateway = Gateway::new();
+    let pool = &gateway.node.memory().sessions;
+    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
+    let (address, network) = listen(None);
+    gateway.serve(network, move || {
+        let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
+        let mut devices: Vec<_> = names.iter().map(|name| TcpDevice::connect(address, name, TOPIC)).collect();
+        (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
+    });
+    assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+/// The part of their pool that 10,000 devices would take, judging by the hundred that `join` makes.
+fn share_of_a_crowd<D: Send + 'static>(has_keys: bool, join: fn(SocketAddr, &'static str) -> D) -> f64 {
+    let (gateway, (address, network)) = (Gateway::new(), listen(None));
+    let names: &[_] = (0..100).map(|index| format!("sensor-{index:04}")).collect::<Vec<_>>().leak();
+    names.iter().filter(|_| has_keys).for_each(|name| gateway.set_key(name, Some(KEY)));
+    let pool = &gateway.node.memory().sessions;
+    // The listener has its own copy of the keys.
+    let free_bytes = pool.free_bytes();
+    gateway.serve_during(network, async {
+        let _devices: Vec<_> =
+            smol::unblock(move || names.iter().map(|name| join(address, name)).collect()).await;
+        100.0 * (free_bytes - pool.free_bytes()) as f64 / pool.capacity_bytes() as f64
+    })
+}
+
+#[test]
+fn ten_thousand_devices_fit_in_the_default_budget_without_taking_turns() {
+    let tcp = share_of_a_crowd(false, |address, name| {
+        let mut device = TcpDevice::connect(address, name, TOPIC);
+        device.send(&whole(0)).map(|()| device).unwrap()
+    });
+    let sealed_udp = share_of_a_crowd(true, |address, name| {
+        let mut device = UdpDevice::connect(address, name, TOPIC).with_key(&KEY);
+        device.send(&whole(0)).map(|()| device).unwrap()
+    });
+    println!("10,000 devices take {tcp:.3} of their pool over TCP, and {sealed_udp:.3} with keys over UDP");
+    assert!(tcp < 31.0 / 32.0 && sealed_udp < 7.0 / 8.0);
+}
+
+#[test]
+fn a_datagram_is_answered_from_the_address_that_it_was_sent_to() {
+    let gateway = Gateway::new();
+    let (address, network) = listen(Some(([0; 4], 0).into()));
+    // The route back to the device prefers 127.0.0.1.
+    let second = SocketAddr::from(([127, 0, 0, 2], address.port()));
+    gateway.serve(network, move || UdpDevice::connect(second, "d", TOPIC).send(&whole(0))).unwrap();
+    assert_eq!(gateway.counts(TOPIC), [0]);
 }
