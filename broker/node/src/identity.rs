@@ -32,3 +32,15 @@ fn hash(board: &str) -> u128 {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     (u128::from(board.bytes().fold(0xcbf2_9ce4_8422_2325, step)) & BOARD_BITS).max(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_identity_changes_only_on_a_board_that_is_known_to_be_another() {
+        let mut metadata = Metadata::default();
+        let boards = [None, None, Some("a"), Some("a"), None, Some("b")];
+        assert_eq!(boards.map(|board| claim(&mut metadata, board)), [true, false, true, false, false, true]);
+    }
+}
