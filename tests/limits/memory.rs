@@ -14,6 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::noise;
 
 const IDLE_LIMIT_MIB: f64 = 5.0;
+/// The smallest budget that is promised to hold every load together.
+const ALL_AT_ONCE_MIB: u32 = 32;
 /// With its framing, one such value makes a batch of nearly Kafka's default maximum.
 const LARGEST_VALUE_BYTES: usize = 1_048_000;
 
@@ -67,7 +69,8 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
                 "| {name} | {budget_mib} | {peak_mib:.1} | {seconds:.1} | {} |",
                 idle_mib.map_or(String::new(), |mib| format!("{mib:.1}"))
             );
-            if peak_mib > budget_mib.into() || loads.len() == 1 && idle_mib > Some(IDLE_LIMIT_MIB) {
+            let limit_mib = if loads.len() > 1 { budget_mib.max(ALL_AT_ONCE_MIB) } else { budget_mib };
+            if peak_mib > limit_mib.into() || loads.len() == 1 && idle_mib > Some(IDLE_LIMIT_MIB) {
                 broken.push((name, budget_mib));
             }
         }

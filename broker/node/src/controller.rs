@@ -15,6 +15,8 @@ use crate::{Error, Node, Partition, Topic, identity};
 const COMMANDS_KEPT: i64 = 128;
 /// One flush reserves this many. Those left at a restart are never used.
 const PRODUCER_ID_BLOCK: i64 = 1_000;
+/// Each start skips a random number of ids, or a folder that was restored from a backup would give out the same again.
+const MAX_PRODUCER_ID_GAP: u32 = 1 << 24;
 
 impl Node {
     /// The topic of this name, made with the default settings if need be.
@@ -72,7 +74,10 @@ impl Node {
             }
             let reserve = self.change(async |node| {
                 if node.0.producer_ids.borrow().is_empty() {
-                    let start = node.0.metadata.borrow().next_producer_id.0;
+                    let is_first_block = node.0.producer_ids.borrow().end == 0;
+                    let gap =
+                        if is_first_block { Uuid::new_v4().as_fields().0 % MAX_PRODUCER_ID_GAP } else { 0 };
+                    let start = node.0.metadata.borrow().next_producer_id.0 + i64::from(gap);
                     node.propose(Command::ReserveProducerIds(ProducerId(start + PRODUCER_ID_BLOCK))).await?;
                     node.0.producer_ids.replace(start..start + PRODUCER_ID_BLOCK);
                 }
