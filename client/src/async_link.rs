@@ -37,6 +37,8 @@ pub trait Outbox {
     fn transmitted(&self) -> &[u8];
     /// Takes bytes from the gateway.
     fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal>;
+    /// Whether those bytes have held a gateway's answer since the last call.
+    fn take_answered(&mut self) -> bool;
     /// Notes that the link broke.
     fn link_lost(&mut self);
     /// When to transmit if nothing else happens first.
@@ -60,6 +62,10 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
 
     fn receive(&mut self, bytes: &[u8], now_ms: u64) -> Result<(), Refusal> {
         self.receive(bytes, now_ms)
+    }
+
+    fn take_answered(&mut self) -> bool {
+        self.take_answered()
     }
 
     fn link_lost(&mut self) {
@@ -151,10 +157,13 @@ impl<P: Read + Write, C: Clock, const PORTS: usize> AsyncLink<P, C, PORTS> {
                 match before(self.clock.sleep_until(until_ms), port.read(&mut buffer)).await {
                     Some(Ok(0)) => Some(Err(ErrorKind::NotConnected)),
                     Some(Ok(length)) => {
-                        self.rota.answered();
                         link_error = None;
                         let bytes = buffer.get(..length).unwrap_or_default();
-                        outbox.receive(bytes, self.clock.now_ms()).map_err(Error::Refused)?;
+                        let received = outbox.receive(bytes, self.clock.now_ms());
+                        if outbox.take_answered() {
+                            self.rota.answered();
+                        }
+                        received.map_err(Error::Refused)?;
                         None
                     }
                     Some(Err(error)) => Some(Err(error.kind())),

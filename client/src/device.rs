@@ -20,6 +20,9 @@ pub trait Transport {
 
     /// Reads what has arrived. Returns 0 if nothing has, at once or after a fraction of a second.
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
+
+    /// Notes that what was read was a gateway's answer, and not noise.
+    fn answered(&mut self) {}
 }
 
 /// Notices when a queue has not moved for too long.
@@ -135,7 +138,11 @@ where
                 Ok(length) => {
                     link_error = None;
                     let bytes = buffer.get(..length).unwrap_or_default();
-                    self.session.receive(bytes, now_ms).map_err(Error::Refused)?;
+                    let received = self.session.receive(bytes, now_ms);
+                    if self.session.take_answered() {
+                        self.transport.answered();
+                    }
+                    received.map_err(Error::Refused)?;
                 }
                 Err(error) => {
                     link_error = Some(error);

@@ -97,10 +97,14 @@ impl<L: Transport<Error: From<Silent>>, A: AsMut<[L]>> Transport for Failover<L,
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, L::Error> {
         let length = self.current()?.read(buffer)?;
-        match length {
-            0 => self.check_silence()?,
-            _ => self.rota.answered(),
+        // Bytes may be an answer, so they are passed on. If they are noise, the next resend finds the silence.
+        if length == 0 {
+            self.check_silence()?;
         }
         Ok(length)
+    }
+
+    fn answered(&mut self) {
+        self.rota.answered();
     }
 }

@@ -56,6 +56,8 @@ enum Phase {
 pub struct Session<'a, T: ?Sized, const QUEUE: usize = 256, const FRAME: usize = 256, K = NoKey> {
     phase: Phase,
     silences: u8,
+    /// Whether a reply has been believed since a driver last asked.
+    is_answered: bool,
     /// The number of the oldest queued reading.
     first: u32,
     /// How many of the queued readings have ever been sent.
@@ -105,6 +107,7 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
         Self {
             phase: Phase::MustGreet,
             silences: 0,
+            is_answered: false,
             first: 0,
             sent: 0,
             sent_before_greeting: 0,
@@ -139,6 +142,7 @@ impl<'a, T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize>
         Session {
             phase: self.phase,
             silences: self.silences,
+            is_answered: self.is_answered,
             first: self.first,
             sent: self.sent,
             sent_before_greeting: self.sent_before_greeting,
@@ -286,6 +290,7 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
             {
                 let salt = frame.salt;
                 let answers = self.phase == Phase::Greeted && salt == self.answer_salt;
+                let mut is_believed = true;
                 match reply {
                     Reply::Welcome { ticket, stored } if answers => {
                         // Byte by byte, since `memcpy` is a tenth of the client's size.
@@ -313,12 +318,18 @@ impl<T: Serialize + Schema + ?Sized, const QUEUE: usize, const FRAME: usize, K: 
                         self.deadline_ms = Some(now_ms + u64::from(ms));
                     }
                     Reply::Greet if salt == 0 && self.phase == Phase::Open => self.enter(Phase::MustGreet),
-                    _ => {}
+                    _ => is_believed = false,
                 }
+                self.is_answered |= is_believed;
             }
             self.incoming.clear();
         }
         outcome
+    }
+
+    /// Whether a gateway has answered since the last call. Noise and echoes do not count.
+    pub(crate) fn take_answered(&mut self) -> bool {
+        core::mem::take(&mut self.is_answered)
     }
 
     pub(crate) fn push<R: Serialize + ?Sized>(

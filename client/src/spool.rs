@@ -209,6 +209,10 @@ where
         self.session.receive(bytes, now_ms)
     }
 
+    fn take_answered(&mut self) -> bool {
+        self.session.take_answered()
+    }
+
     fn link_lost(&mut self) {
         self.session.link_lost();
     }

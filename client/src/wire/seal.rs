@@ -8,7 +8,8 @@
 //! ```
 //!
 //! The cipher's nonce is the first byte and the last fifteen. Readings hold only under their ticket, where their
-//! numbers are stored once; a reply holds only for the latest greeting. So a recording is of no use.
+//! numbers are stored once; a reply holds only for the latest greeting. So a recording stores
+//! and acknowledges nothing.
 
 use ascon_aead128::AsconAead128;
 use ascon_aead128::aead::{AeadInOut, KeyInit};

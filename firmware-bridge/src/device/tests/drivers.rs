@@ -70,6 +70,10 @@ impl embedded_io::Write for &Line<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result<usize, Infallible> {
         let (mut up, mut link) = (self.up.borrow_mut(), self.link.borrow_mut());
         let taken = &bytes[..bytes.len().min(7)];
+        if self.is_cut.get() {
+            // An echo must not pass for an answer.
+            self.down.borrow_mut().extend(taken);
+        }
         for &byte in taken.iter().filter(|_| !self.is_cut.get()) {
             up.push(byte);
             if byte == 0 {
