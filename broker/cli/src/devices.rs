@@ -50,9 +50,12 @@ async fn act(client: &Client, action: Action, out: &mut impl Write) -> Result<()
     match action {
         Action::Add { device, key_from_stdin } => {
             let given = key_from_stdin.then(|| read_key(io::stdin())).transpose()?;
-            let key: KeyBytes = request(client, Request::Add(device, given)).await?;
+            let key: KeyBytes = request(client, Request::Add(device.clone(), given)).await?;
             if given.is_none() {
-                writeln!(out, "{:032x}", u128::from_be_bytes(key))?;
+                // Not an I/O error any more, lest a closed pipe pass for success.
+                writeln!(out, "{:032x}", u128::from_be_bytes(key)).map_err(|error| {
+                    anyhow!("cannot print the key of {device:?}: {error}; remove the device and add it again")
+                })?;
             }
         }
         Action::List => {

@@ -5,10 +5,14 @@
 //! if it is 2, which means that nobody has the subject.
 
 use dormouse_node::Question;
+use smol::future::poll_once;
 
 use super::Call;
 use crate::fault::Fault;
 use crate::wire::Output;
+
+/// An answer this short may wait for room uncharged, so that commands work on a gateway that is full.
+const SHORT_BYTES: usize = 1024;
 
 pub(super) async fn answer(mut call: Call<'_>) -> Result<(), Fault> {
     let parts = call.body.split_first_chunk().and_then(|(length, rest)| {
@@ -20,12 +24,21 @@ pub(super) async fn answer(mut call: Call<'_>) -> Result<(), Fault> {
     // An answer can take as long as the uplink does, which must not keep other requests waiting.
     call.grant.shrink_to(2 * call.body.len());
     let question = Question { body: body.to_vec(), is_local };
-    let (code, bytes) = match call.connection.node.ask(subject, question).await {
+    let (mut code, mut bytes) = match call.connection.node.ask(subject, question).await {
         Some(Ok(answer)) => (0, answer),
         Some(Err(reason)) => (1, reason.into_bytes()),
         None => (2, Vec::new()),
     };
-    let mut reserved = call.reserve(2 * bytes.len()).await;
+    let mut reserved = match poll_once(call.reserve(2 * bytes.len())).await {
+        Some(reserved) => reserved,
+        None => {
+            let waiting = call.connection.node.memory().sessions.try_take(bytes.capacity());
+            if waiting.is_none() && bytes.len() > SHORT_BYTES {
+                (code, bytes) = (1, "the gateway has no memory for the answer now; try again".into());
+            }
+            call.reserve(2 * bytes.len()).await
+        }
+    };
     let mut output = Output::new(call.head.correlation_id, false);
     output.i16(code).records(bytes);
     output.send(&call.connection.socket, &mut reserved).await
