@@ -14,6 +14,7 @@ mod stream;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod tickets;
 mod udp;
 
 use std::cell::{Cell, RefCell};
@@ -21,10 +22,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
+use dormouse_base::{Budget, Grant};
 use dormouse_net::Listener;
 use dormouse_node::Node;
 use smol::LocalExecutor;
 use smol::future::FutureExt;
+use smol::lock::OnceCell;
 
 use self::convert::Converters;
 use self::datagrams::Datagrams;
@@ -33,15 +36,20 @@ pub use self::link::Admission;
 use self::link::Link;
 use self::roster::Roster;
 pub use self::serial::SerialPort;
+use self::tickets::Tickets;
 use crate::flat::FlatObject;
 
 /// How many ports that the system chooses for TCP may turn out to be taken for UDP.
 const PORT_ATTEMPTS: usize = 8;
+/// Devices leave one part in this many of the pool of sessions to Kafka clients and commands.
+const KEPT_SHARE: usize = 64;
 
 /// What all links share.
 struct Bridge {
     node: Node,
     keys: Keys,
+    /// Opened at the first greeting.
+    tickets: OnceCell<Tickets>,
     roster: RefCell<Roster>,
     converters: Converters,
     /// Every reading's JSON is built here.
@@ -54,6 +62,7 @@ impl Bridge {
     fn new(node: Node) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             keys: Keys::new(node.clone())?,
+            tickets: OnceCell::new(),
             roster: RefCell::new(Roster::new(&node.memory().sessions)),
             converters: Converters::default(),
             scratch: RefCell::new(FlatObject::new()),
@@ -61,6 +70,16 @@ impl Bridge {
             node,
         }))
     }
+}
+
+/// How much more of the pool of sessions devices may take.
+fn room_bytes(pool: &Budget) -> usize {
+    pool.free_bytes().saturating_sub(pool.capacity_bytes() / KEPT_SHARE)
+}
+
+/// Takes `bytes` of that room.
+fn take_room(pool: &Budget, bytes: usize) -> Option<Grant> {
+    if bytes <= room_bytes(pool) { pool.try_take(bytes) } else { None }
 }
 
 /// One port, bound for both TCP and UDP.

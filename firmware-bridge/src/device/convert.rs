@@ -10,10 +10,11 @@ use dormouse_records::BatchBuilder;
 
 use super::decode::{DecodeError, decode, raw};
 use super::shape::{Shape, ShapeError};
+use super::take_room;
 use crate::flat::{self, FlatObject, Hex, TooLarge};
 
 /// A batch ends once this much JSON has been made for it, which bounds the time that it takes too.
-const BATCH_JSON_BYTES: usize = 16 << 10;
+pub(crate) const BATCH_JSON_BYTES: usize = 16 << 10;
 
 /// Holds one ordinary reading without growing.
 const USUAL_BATCH_BYTES: usize = 384;
@@ -61,7 +62,7 @@ impl Converters {
         let gateway = node.gateway_name();
         let text_bytes = gateway.len() + topic.len() + schema.len();
         let bytes = size_of::<Converter>() + text_bytes + shape.as_ref().map_or(0, Shape::size_bytes);
-        let Some(_memory) = node.memory().sessions.try_take(bytes) else { return Ok(None) };
+        let Some(_memory) = take_room(&node.memory().sessions, bytes) else { return Ok(None) };
         let (gateway, topic, description) = (gateway.into(), topic.into(), schema.into());
         let converter = Rc::new(Converter { gateway, topic, description, shape, _memory });
         known.push(Rc::downgrade(&converter));
@@ -71,13 +72,14 @@ impl Converters {
 
 impl Converter {
     /// Converts the first of `readings`, as many as share a destination and fit in a batch.
+    /// Also returns how much JSON was made, whether or not it was kept.
     pub(crate) fn batch(
         &self,
         device: &str,
         mut readings: Readings,
         now: Now,
         object: &mut FlatObject,
-    ) -> Option<(Destination, BatchBuilder)> {
+    ) -> Option<(Destination, BatchBuilder, usize)> {
         let guess = now.unset.map(|guess| guess.to_string());
         let unset_clock = guess.as_ref().map(|guess| (UNSET_CLOCK_HEADER, Some(guess.as_bytes())));
         let mut batch = BatchBuilder::with_capacity(USUAL_BATCH_BYTES);
@@ -104,7 +106,8 @@ impl Converter {
             let value = raw.ok().flatten().unwrap_or_else(|| object.finish());
             batch.push(ts_ms, Some(device.as_bytes()), Some(value), headers);
         }
-        Some((batch_destination?, batch))
+        let made_bytes = batch.size_bytes() + wasted_bytes;
+        Some((batch_destination?, batch, made_bytes))
     }
 
     /// Returns a raw reading's bytes, or else fills `object`.

@@ -3,14 +3,13 @@
 //! A session is a producer id, and a reading's number is its producer sequence, so the record of what
 //! is stored commits with the data. The gateway keeps nothing else: the ticket carries the rest.
 
-use std::ops::Range;
-
 use dormouse_base::ProducerId;
-use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket, crc32};
-use dormouse_node::{DEAD_LETTERS, Error, Node, Partition, Pending, Topic};
+use dormouse_client::wire::{Hello, Resume, SESSION_READINGS, Ticket};
+use dormouse_node::{DEAD_LETTERS, Error, Node, Partition, Pending};
 use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key};
 
 use super::convert::Destination;
+use super::tickets::{self, Tickets};
 
 /// Why a session cannot be carried on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,30 +33,30 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// Grants a new session.
-    pub(crate) async fn open(node: &Node, hello: &Hello<'_>) -> Result<Self, Error> {
+    pub(crate) async fn open(node: &Node, tickets: &Tickets, hello: &Hello<'_>) -> Result<Self, Error> {
         let topic = node.topic_or_create(hello.topic).await?;
         let producer = node.new_producer_id().await?;
         let index = partition_for_key(hello.device.as_bytes(), topic.partitions().len());
-        let ticket = ticket(node, &topic, hello.device, producer, index as u32);
+        let ticket = tickets.grant(&topic, hello.device, producer, index);
         Ok(Self { ticket, partition: topic.partitions()[index].clone(), written: 0, unflushed: None })
     }
 
     /// Carries on a session, if this cluster granted it and can tell what became of its readings.
     pub(crate) async fn resume(
         node: &Node,
+        tickets: &Tickets,
         hello: &Hello<'_>,
         resume: Resume,
     ) -> Result<Result<Self, Unknown>, Error> {
         let presented = resume.ticket;
-        if presented.0[CLUSTER] != cluster_name(node) {
+        if !tickets.names_this_cluster(&presented) {
             return Ok(Err(Unknown::Cluster));
         }
-        let producer = producer(&presented);
-        let index = u32::from_le_bytes(field(&presented, PARTITION));
+        let producer = tickets::producer(&presented);
         let partition = node
             .topic(hello.topic)
-            .filter(|topic| ticket(node, topic, hello.device, producer, index) == presented)
-            .and_then(|topic| topic.partitions().get(index as usize).cloned());
+            .filter(|topic| tickets.was_granted(&presented, topic, hello.device))
+            .and_then(|topic| topic.partitions().get(tickets::partition(&presented)).cloned());
         let Some(partition) = partition.filter(|_| resume.first <= SESSION_READINGS) else {
             return Ok(Err(Unknown::NotGranted));
         };
@@ -144,37 +143,6 @@ impl Ledger {
     }
 
     fn producer(&self) -> ProducerId {
-        producer(&self.ticket)
+        tickets::producer(&self.ticket)
     }
-}
-
-// The fields of a ticket. Devices keep tickets across upgrades of the gateway, so these are fixed.
-const CLUSTER: Range<usize> = 0..8;
-const PRODUCER: Range<usize> = 8..16;
-const PARTITION: Range<usize> = 16..20;
-/// A checksum of the ticket's version, its other fields, the topic's id and the device's name.
-const SEAL: Range<usize> = 20..24;
-const TICKET_VERSION: u8 = 1;
-
-fn ticket(node: &Node, topic: &Topic, device: &str, producer: ProducerId, partition: u32) -> Ticket {
-    let mut bytes = [0; 24];
-    bytes[CLUSTER].copy_from_slice(&cluster_name(node));
-    bytes[PRODUCER].copy_from_slice(&producer.0.to_le_bytes());
-    bytes[PARTITION].copy_from_slice(&partition.to_le_bytes());
-    let sealed =
-        [&[TICKET_VERSION][..], &bytes[..SEAL.start], topic.id().as_bytes(), device.as_bytes()].concat();
-    bytes[SEAL].copy_from_slice(&crc32(&sealed).to_le_bytes());
-    Ticket(bytes)
-}
-
-fn producer(ticket: &Ticket) -> ProducerId {
-    ProducerId(i64::from_le_bytes(field(ticket, PRODUCER)))
-}
-
-fn cluster_name(node: &Node) -> [u8; 8] {
-    node.cluster_id().as_u64_pair().0.to_be_bytes()
-}
-
-fn field<const N: usize>(ticket: &Ticket, range: Range<usize>) -> [u8; N] {
-    ticket.0[range].try_into().expect("the range is as long as the field")
 }

@@ -10,12 +10,13 @@ use dormouse_client::wire::{
     Frame, FrameWriter, Hello, MAX_DEVICE_NAME_BYTES, MAX_FRAME_BYTES, MAX_REPLY_BYTES, Readings, Refusal,
     Reply, SESSION_READINGS,
 };
-use dormouse_node::{DEAD_LETTERS, Error, Node};
+use dormouse_node::{DEAD_LETTERS, Error, MAX_PARTITIONS, MAX_TOPICS, Node};
 
-use super::Bridge;
-use super::convert::{Converter, WORKSPACE_BYTES};
+use super::convert::{BATCH_JSON_BYTES, Converter, WORKSPACE_BYTES};
 use super::keys::KeyBytes;
 use super::ledger::Ledger;
+use super::tickets::Tickets;
+use super::{Bridge, take_room};
 
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
@@ -40,6 +41,7 @@ pub(super) struct Link {
     sealing: Option<Box<Sealing>>,
     session: Option<Session>,
     owed: Owed,
+    has_stored: bool,
 }
 
 struct Sealing {
@@ -81,7 +83,7 @@ pub(super) fn is_device_name(name: &str) -> bool {
 
 impl Link {
     pub(super) fn new(bridge: Rc<Bridge>, admission: Admission) -> Self {
-        Self { bridge, admission, sealing: None, session: None, owed: Owed::Nothing }
+        Self { bridge, admission, sealing: None, session: None, owed: Owed::Nothing, has_stored: false }
     }
 
     pub(super) fn bridge(&self) -> &Bridge {
@@ -97,19 +99,28 @@ impl Link {
         self.session.is_some()
     }
 
+    /// Whether a device is known to be there. A welcome does not show that, since its greeting may be a recording.
+    pub(super) fn is_proven(&self) -> bool {
+        self.is_open() && self.has_stored
+    }
+
     /// Takes whole frames that have just arrived, and writes the readings that are new, to be flushed by `flush_by`.
     /// Returns whether there were any frames of readings.
     pub(super) async fn receive(&mut self, frames: &mut [u8], flush_by: Instant) -> bool {
-        let (now, mut had_readings) = (self.node().clock().now(), false);
+        let (now, mut had_readings, mut turn_bytes) = (self.node().clock().now(), false, 0);
         let frames = frames.split_mut(|&byte| byte == 0).filter(|frame| frame.len() < MAX_FRAME_BYTES);
         for frame in frames.filter_map(Frame::open) {
             if Readings::claimed_by(&frame) || Kind::Readings.claimed_by(&frame) {
                 had_readings = true;
-                match (self.store(frame, now).await, self.owed) {
+                match (self.store(frame, now, &mut turn_bytes).await, self.owed) {
                     (Err(error), _) => self.owed = self.fail(&error),
                     (Ok(false), Owed::Nothing | Owed::Ack) => self.owed = Owed::Greet,
                     (Ok(true), Owed::Nothing) => self.owed = Owed::Ack,
                     (Ok(_), _) => {}
+                }
+                if turn_bytes >= BATCH_JSON_BYTES {
+                    turn_bytes = 0;
+                    smol::future::yield_now().await;
                 }
             } else if Hello::parse(&frame).is_some() || Kind::Hello.claimed_by(&frame) && frame.salt == 0 {
                 let salt = frame.crc;
@@ -212,8 +223,8 @@ impl Link {
         Ok(())
     }
 
-    /// Returns whether the frame was of this link's session.
-    async fn store(&mut self, frame: Frame<'_>, now: Now) -> Result<bool, Error> {
+    /// Returns whether the frame was of this link's session. `turn_bytes` counts the JSON made since the last yield.
+    async fn store(&mut self, frame: Frame<'_>, now: Now, turn_bytes: &mut usize) -> Result<bool, Error> {
         let (Bridge { node, keys, roster, scratch, .. }, Some(session)) = (&*self.bridge, &mut self.session)
         else {
             return Ok(false);
@@ -247,11 +258,14 @@ impl Link {
             let first = ledger.written();
             while readings.number < first && readings.next().is_some() {}
             let convert = || converter.batch(device, readings.clone(), now, &mut scratch.borrow_mut());
-            if let Some((destination, batch)) = (readings.number == first).then(convert).flatten() {
+            if let Some((destination, batch, made_bytes)) = (readings.number == first).then(convert).flatten()
+            {
+                *turn_bytes += made_bytes;
                 workspace.shrink_to(batch.size_bytes());
                 // Only for what is new, so that a recording cannot keep a dead device looking alive.
                 roster.borrow_mut().heard(device, node.clock().uptime_ms());
                 ledger.append(node, destination, batch).await?;
+                self.has_stored = true;
             }
             // After a gap nothing can be stored, and the device will send it all again.
             if !(readings.number..end).contains(&ledger.written()) {
@@ -259,6 +273,7 @@ impl Link {
             }
             // One frame can make many batches; other devices get their turn between them.
             drop(workspace);
+            *turn_bytes = 0;
             smol::future::yield_now().await;
         }
     }
@@ -286,6 +301,13 @@ fn postpone(device: &str, cause: &dyn Display) -> Declined {
     Declined::NotNow
 }
 
+/// The last eighth of each limit is kept for dead letters, Kafka clients and commands.
+fn has_topics_to_spare(node: &Node) -> bool {
+    let topics = node.topics();
+    let partition_count: usize = topics.iter().map(|topic| topic.partitions().len()).sum();
+    topics.len() < MAX_TOPICS / 8 * 7 && partition_count < MAX_PARTITIONS / 8 * 7
+}
+
 async fn open_session(
     bridge: &Bridge,
     hello: &Hello<'_>,
@@ -303,13 +325,21 @@ async fn open_session(
     if topic == DEAD_LETTERS || topic.starts_with("__") {
         return Err(refuse(Refusal::Topic, &"that topic is reserved"));
     }
+    if hello.resume.is_none() && node.topic(topic).is_none() && !has_topics_to_spare(node) {
+        return Err(refuse(
+            Refusal::Topic,
+            &"the gateway has too many topics for a device to create another",
+        ));
+    }
     let converter = bridge.converters.get(node, hello).map_err(|cause| refuse(Refusal::Schema, &cause))?;
-    let memory = node.memory().sessions.try_take(device.len() + sealing_bytes);
+    let memory = take_room(&node.memory().sessions, device.len() + sealing_bytes);
     let (converter, memory) =
         converter.zip(memory).ok_or_else(|| postpone(device, &"the memory budget has no room for it"))?;
+    let tickets = bridge.tickets.get_or_try_init(|| Box::pin(Tickets::open(node))).await;
+    let tickets = tickets.map_err(|cause| postpone(device, &cause))?;
     let ledger = match hello.resume {
-        Some(resume) => Ledger::resume(node, hello, resume).await,
-        None => Ledger::open(node, hello).await.map(Ok),
+        Some(resume) => Ledger::resume(node, tickets, hello, resume).await,
+        None => Ledger::open(node, tickets, hello).await.map(Ok),
     };
     match ledger {
         Ok(Ok(ledger)) => {

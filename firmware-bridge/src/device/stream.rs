@@ -10,13 +10,14 @@ use smol::Timer;
 use smol::future::{FutureExt, poll_once, yield_now};
 
 use super::link::{Link, RECEIVE_BYTES};
+use super::{room_bytes, take_room};
 
 /// The most that one stream has stored before the others get their turn.
 const READ_BYTES: usize = 16 << 10;
 /// What a read may need, until it is known how much has come.
 const MOST_BYTES: usize = RECEIVE_BYTES + MAX_FRAME_BYTES + READ_BYTES;
-/// How long a connection may stay without a session.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a connection may stay before its link is proven.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(30);
 /// When less than one part in this many of their pool is free, connections close once they are answered.
 /// Their devices dial again, so any number of them can take turns.
 const SPARE_SHARE: usize = 32;
@@ -42,7 +43,7 @@ pub(super) struct Conversation<S> {
     pace: Pace,
     /// The start of a frame whose end has yet to come.
     rest: Option<Box<(Vec<u8>, Grant)>>,
-    greeting_deadline: Option<Box<Timer>>,
+    pub(super) deadline: Option<Box<Timer>>,
 }
 
 /// What came of one read.
@@ -55,18 +56,21 @@ enum Heard {
 
 impl<S: Stream> Conversation<S> {
     pub(super) fn new(link: Link, stream: S) -> Self {
-        Self { stream, link, pace: Pace::new(Instant::now()), rest: None, greeting_deadline: None }
+        Self { stream, link, pace: Pace::new(Instant::now()), rest: None, deadline: None }
     }
 
     /// Reads all that has arrived, stores it, and answers. What arrives during the flush shares the next one.
     // An idle connection costs the size of this future, so what is brief or rare is boxed.
     pub(super) async fn run(&mut self) -> io::Result<()> {
+        if !S::IS_WIRE && room_bytes(&self.link.node().memory().sessions) == 0 {
+            return Err(io::Error::other("the memory budget has no room for another device"));
+        }
         loop {
-            if S::IS_WIRE || self.link.is_open() {
-                self.greeting_deadline = None;
+            if self.may_stay() {
+                self.deadline = None;
                 self.stream.readable().await?;
             } else {
-                Box::pin(self.readable_in_time()).await?;
+                Box::pin(in_time(&mut self.deadline, self.stream.readable())).await?;
             }
             let heard = {
                 let memory = Box::pin(self.link.node().memory().for_request(MOST_BYTES)).await;
@@ -89,13 +93,8 @@ impl<S: Stream> Conversation<S> {
         }
     }
 
-    async fn readable_in_time(&mut self) -> io::Result<()> {
-        let deadline = self.greeting_deadline.get_or_insert_with(|| Box::new(Timer::after(GREETING_TIMEOUT)));
-        let expiry = async {
-            deadline.await;
-            Err(io::Error::other("no device was welcomed on it in 30 s"))
-        };
-        expiry.or(self.stream.readable()).await
+    fn may_stay(&self) -> bool {
+        S::IS_WIRE || self.link.is_proven()
     }
 
     /// Reads once, without waiting, and passes on the frames that are now whole.
@@ -121,7 +120,7 @@ impl<S: Stream> Conversation<S> {
         // What is too long to become a frame is noise.
         if (1..MAX_FRAME_BYTES).contains(&rest.len()) {
             let memory =
-                self.link.node().memory().sessions.try_take(size_of::<(Vec<u8>, Grant)>() + rest.len());
+                take_room(&self.link.node().memory().sessions, size_of::<(Vec<u8>, Grant)>() + rest.len());
             let memory =
                 memory.ok_or_else(|| io::Error::other("the memory budget has no room for its frames"))?;
             self.rest = Some(Box::new((rest.to_vec(), memory)));
@@ -137,7 +136,13 @@ impl<S: Stream> Conversation<S> {
     }
 
     async fn answer(&mut self) -> io::Result<()> {
-        self.stream.write_all(self.link.reply(&mut [0; MAX_REPLY_BYTES])).await?;
+        let mut buffer = [0; MAX_REPLY_BYTES];
+        let reply = self.link.reply(&mut buffer);
+        if self.may_stay() {
+            self.stream.write_all(reply).await?;
+        } else {
+            Box::pin(in_time(&mut self.deadline, self.stream.write_all(reply))).await?;
+        }
         self.pace.answered(Instant::now());
         Ok(())
     }
@@ -146,4 +151,17 @@ impl<S: Stream> Conversation<S> {
         let pool = &self.link.node().memory().sessions;
         pool.free_bytes() < pool.capacity_bytes() / SPARE_SHARE
     }
+}
+
+/// Fails at `deadline`, which is set if need be.
+async fn in_time(
+    deadline: &mut Option<Box<Timer>>,
+    work: impl Future<Output = io::Result<()>>,
+) -> io::Result<()> {
+    let deadline = deadline.get_or_insert_with(|| Box::new(Timer::after(PROOF_TIMEOUT)));
+    let expiry = async {
+        deadline.await;
+        Err(io::Error::other("it brought no new reading in 30 s"))
+    };
+    expiry.or(work).await
 }

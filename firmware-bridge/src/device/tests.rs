@@ -2,6 +2,7 @@
 
 mod drivers;
 mod faults;
+mod hogs;
 mod keys;
 mod sessions;
 mod sockets;
@@ -65,13 +66,13 @@ impl Stored {
     }
 }
 
-struct Gateway {
+pub(super) struct Gateway {
     executor: Rc<LocalExecutor<'static>>,
     disk: SimDisk,
     files: Arc<dyn Disk>,
     config: Config,
     node: Node,
-    bridge: Rc<Bridge>,
+    pub(super) bridge: Rc<Bridge>,
 }
 
 impl Gateway {
@@ -83,7 +84,7 @@ impl Gateway {
         Self { executor, disk, files, config, bridge: Bridge::new(node.clone()).unwrap(), node }
     }
 
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self::start(SimDisk::new(1), Self::config())
     }
 

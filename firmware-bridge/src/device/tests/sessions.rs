@@ -247,6 +247,21 @@ fn tickets_are_never_granted_twice_and_hold_only_as_granted() {
 }
 
 #[test]
+fn a_device_cannot_work_out_a_seal_from_its_own_tickets() {
+    let gateway = Gateway::new();
+    let granted = |device| match greet(&gateway, Hello { device, ..HELLO }) {
+        Reply::Welcome { ticket, .. } => ticket.0,
+        other => panic!("{other:?}"),
+    };
+    // Four ids in a row from a multiple of four cancel out, and so would any checksums of them.
+    let [a, b, c, victim] = ["d", "d", "d", "victim"].map(granted);
+    let ticket = Ticket(std::array::from_fn(|at| a[at] ^ b[at] ^ c[at]));
+    assert_eq!(ticket.0[..14], victim[..14], "it names the victim's session");
+    let resume = Some(Resume { ticket, first: 0, in_doubt: true });
+    assert_eq!(greet(&gateway, Hello { resume, ..HELLO }), Reply::Refused(Refusal::UnknownSession));
+}
+
+#[test]
 fn the_last_number_of_a_session_is_stored_and_none_after_it() {
     let gateway = Gateway::new();
     let Reply::Welcome { ticket, .. } = greet(&gateway, HELLO) else { panic!("no welcome") };

@@ -9,6 +9,7 @@ use smol::future::FutureExt;
 
 use super::*;
 use crate::Network;
+use crate::device::room_bytes;
 
 fn listen(address: Option<SocketAddr>) -> (SocketAddr, Network) {
     let listener = Network::bind(address.unwrap_or(([127, 0, 0, 1], 0).into()), Admission::Anyone).unwrap();
@@ -109,7 +110,7 @@ fn datagrams_carry_plain_and_sealed_readings_in_bursts() {
 fn more_datagram_devices_than_memory_holds_all_get_through() {
     let gateway = Gateway::new();
     let pool = &gateway.node.memory().sessions;
-    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
+    let _taken = pool.try_take(room_bytes(pool) - 16_000).unwrap();
     let (address, network) = listen(None);
     gateway.serve(network, move || {
         let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
@@ -123,7 +124,7 @@ fn more_datagram_devices_than_memory_holds_all_get_through() {
 fn more_connections_than_memory_holds_take_turns() {
     let gateway = Gateway::new();
     let pool = &gateway.node.memory().sessions;
-    let _taken = pool.try_take(pool.capacity_bytes() - 16_000).unwrap();
+    let _taken = pool.try_take(room_bytes(pool) - 16_000).unwrap();
     let (address, network) = listen(None);
     gateway.serve(network, move || {
         let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
