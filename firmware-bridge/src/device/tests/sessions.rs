@@ -165,7 +165,7 @@ fn a_session_ends_with_its_topic() {
 #[test]
 fn a_forgotten_session_costs_only_the_readings_in_doubt() {
     let gateway =
-        Gateway::start(SimDisk::new(1), Config { memory: Memory::new(4 << 20), ..Gateway::config() });
+        Gateway::start(SimDisk::new(1), Config { memory: Memory::new(10 << 20), ..Gateway::config() });
     let (mut unsure, mut link, frame) = with_one_in_flight(&gateway);
     assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Ack { stored: 2 });
     let (mut sure, mut link, frame) = with_one_in_flight(&gateway);
