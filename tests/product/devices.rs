@@ -62,6 +62,15 @@ fn a_key_is_added_used_listed_and_removed_and_never_shown_again() {
 }
 
 #[test]
+fn a_new_key_that_nobody_reads_is_a_failure() {
+    let gateway = running_gateway();
+    let (_, unread) = io::pipe().unwrap();
+    let mut add = dormouse(&format!("devices add pump --broker {}", gateway.address()));
+    let output = add.stdout(unread).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("add it again"));
+}
+
+#[test]
 fn simulated_devices_send_over_udp() {
     let gateway = running_gateway();
     let arguments = format!("simulate --udp --devices 3 --count 20 --gateway {}", gateway.device_address());

@@ -101,7 +101,7 @@ pub(super) async fn serve(
             let frames = Frames { bytes: buffer[..length].to_vec(), memory };
             executor.spawn(endpoint.clone().answer(path, peer, frames, place)).detach();
         }
-        if turn % DATAGRAMS_PER_TURN as u64 == 0 {
+        if turn.is_multiple_of(DATAGRAMS_PER_TURN as u64) {
             smol::future::yield_now().await;
         }
     }
