@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use dormouse_node::{Config, Node};
-use dormouse_storage::{Disk, Folder};
+use dormouse_storage::{Disk, Folder, is_ours};
 use smol::LocalExecutor;
 
 /// The arguments of `dormouse reset`.
@@ -42,13 +42,6 @@ pub fn run(Args { data_dir, force }: Args) -> Result<()> {
         .with_context(in_folder)?;
     println!("Erased the records, topics and identity in {data_dir:?}. The next start makes a new gateway.");
     Ok(())
-}
-
-/// Whether storage made a file. The folder may hold others, such as the configuration.
-fn is_ours(name: &str) -> bool {
-    let is_numbered = |stem: &str| stem.chars().all(|c| c.is_ascii_digit() || c == '-');
-    let stem = name.strip_suffix(".segment").or_else(|| name.strip_suffix(".producers"));
-    stem.is_some_and(is_numbered) || ["creating", "journal", "checkpoint-a", "checkpoint-b"].contains(&name)
 }
 
 fn undelivered_records(folder: Arc<Folder>) -> Result<i64> {

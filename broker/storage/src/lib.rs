@@ -51,5 +51,5 @@ pub use limits::Limits;
 pub use log::Span;
 pub use producers::{ProducerState, WrittenBatch};
 pub use read::{ColdRead, Found, Query, Read};
-pub use recovery::{Storage, open};
+pub use recovery::{Storage, is_ours, open};
 pub use store::{ColdProducer, CompactionPolicy, LoadedProducer, Rank, Retention, Room, Store};

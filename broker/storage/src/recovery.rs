@@ -211,7 +211,8 @@ fn unpack(packer: &mut Packer, pack: &[u8]) -> io::Result<Vec<u8>> {
     Ok(batches)
 }
 
-pub(crate) fn is_ours(name: &str) -> bool {
+/// Whether storage made a file. The folder may hold others, such as the configuration.
+pub fn is_ours(name: &str) -> bool {
     name == CREATING || name == journal::NAME || checkpoint::NAMES.contains(&name) || is_numbered(name)
 }
 

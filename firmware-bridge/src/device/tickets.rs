@@ -13,7 +13,7 @@ use super::keys::{KeyBytes, random};
 
 // The fields of a ticket. Devices keep tickets across upgrades of the gateway, so these are fixed.
 const CLUSTER: Range<usize> = 0..8;
-/// Ids count up from 0, so a million sessions a day would take 700,000 years to outgrow this.
+/// Ids count up from 0, and each start skips up to 2^24, so this lasts for over 16 million starts.
 const PRODUCER: Range<usize> = 8..14;
 const PARTITION: Range<usize> = 14..16;
 /// The start of an Ascon tag. Its nonce is the other fields; it covers the version, the topic's id and the device's name.
