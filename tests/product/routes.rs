@@ -279,6 +279,22 @@ fn a_replaced_centre_gets_new_records_and_old_ones_wait_for_a_person() {
 }
 
 #[test]
+fn a_topic_replaced_while_the_connection_was_dead_is_noticed() {
+    let (centre, link) = Gateway::new(DORMOUSE).started_behind_a_link();
+    let site = Site::new(&route(link.address(), ""));
+    site.write("t", &["old"]);
+    site.wait_until_delivered();
+    run(&mut dormouse(&format!("topics delete t --broker {}", centre.address())), "").success();
+    Client::connect(centre.address()).create_topic("t", 1);
+    link.cut();
+    link.restore();
+    site.write("t", &["new"]);
+    site.wait_until_delivered();
+    assert_eq!(seen(&centre, "t"), ["new"]);
+    assert_eq!(site.route("kept_records"), 1);
+}
+
+#[test]
 fn what_a_restored_centre_has_lost_is_sent_again() {
     let (mut centre, backup) = (running_gateway(), tempfile::tempdir().unwrap());
     let site = Site::new(&route(centre.address(), ""));

@@ -221,7 +221,8 @@ impl Centre {
     }
 
     /// Whether [`Centre::refresh`] must succeed before anything else is asked.
-    pub fn is_stale(&self, now: Instant) -> bool {
+    pub fn is_stale(&self) -> bool {
+        let now = Instant::now();
         self.link != Link::Up || self.fresh_until <= now || self.due().is_some_and(|due| due <= now)
     }
 

@@ -228,7 +228,7 @@ impl Route {
     async fn work(&mut self) {
         let began = Instant::now();
         if self.due(began).is_some_and(|due| due <= began) {
-            if self.reach_centre(began).await {
+            if self.reach_centre().await {
                 self.audit().await;
                 self.inquire().await;
                 self.wait_for_clock();
@@ -268,13 +268,13 @@ impl Route {
         self.save_at = Some(self.save_at.map_or(at, |earlier| earlier.min(at)));
     }
 
-    async fn reach_centre(&mut self, now: Instant) -> bool {
+    async fn reach_centre(&mut self) -> bool {
         // A broker that hung up may have restarted, and lost records.
         if self.centre.client.drop_dead_connections().await {
             self.centre.expire();
             self.lanes.iter_mut().for_each(|lane| lane.stream.doubt_receipts());
         }
-        if !self.centre.is_stale(now) {
+        if !self.centre.is_stale() {
             return true;
         }
         let Some(absence) = self.centre.refresh().await else { return false };
