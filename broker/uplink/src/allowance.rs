@@ -8,6 +8,8 @@ use crate::settings::{Quota, Rate};
 
 /// The part of the quota, and of the disk, that only priority topics may use, where there are any.
 pub const RESERVE_DIVISOR: u64 = 10;
+/// The part of the quota that failed attempts to connect may take. It must be less than the reserve.
+const RETRY_DIVISOR: u64 = 20;
 /// Less than this would go on a request's own overhead.
 const LEAST_USEFUL_BYTES: u64 = 1_000;
 
@@ -106,6 +108,13 @@ impl Allowance {
         }
     }
 
+    /// How long to rest after an attempt that spent `bytes` in vain.
+    pub fn retry_pause(&self, bytes: u64) -> Duration {
+        self.quota.map_or(Duration::ZERO, |quota| {
+            quota.period.mul_f64(((bytes * RETRY_DIVISOR) as f64 / quota.bytes.max(1) as f64).min(1.0))
+        })
+    }
+
     /// How much the rate allows in `seconds`.
     pub fn bytes_in(&self, seconds: u64) -> u64 {
         self.rate.map_or(u64::MAX, |Rate(rate)| rate.saturating_mul(seconds))
@@ -130,6 +139,12 @@ mod tests {
         assert_eq!(allowance.available_at(false, restart), restart + 14 * HOUR);
         assert_eq!(allowance.available_at(true, restart), restart);
         assert_eq!(allowance.left_bytes(false, restart + 14 * HOUR), 90_000);
+    }
+
+    #[test]
+    fn failed_attempts_are_spaced_to_take_a_twentieth_of_the_quota() {
+        let pause = |quota| Allowance::restore(None, quota, false, Usage::default(), Instant::now()).retry_pause(500);
+        assert_eq!((pause(Some("240kB/day".parse().unwrap())), pause(None)), (HOUR, Duration::ZERO));
     }
 
     #[test]

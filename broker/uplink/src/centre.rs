@@ -191,6 +191,11 @@ impl Centre {
         self.retry_at
     }
 
+    /// Puts the next attempt off by up to `pause`, but little while the outage is still short.
+    pub fn postpone(&mut self, pause: Duration) {
+        self.retry_at += self.away_since.map_or(Duration::ZERO, |since| pause.min(since.elapsed() / 4));
+    }
+
     /// When to contact the centre even if no records wait: to say whether it can be reached, or to make a topic.
     pub fn due(&self) -> Option<Instant> {
         // Where nothing waits, a centre that stays away is tried ever more seldom, since each try is paid for.

@@ -36,8 +36,10 @@ use crate::{Error, Shared};
 const LONG_ABSENCE: Duration = Duration::from_secs(20);
 const JUST_BOOTED_MS: i64 = 300_000;
 const CLOCK_POLL: Duration = Duration::from_millis(250);
-/// A restart sets the quota's period back by no more than this.
-const USAGE_INTERVAL: Duration = Duration::from_secs(600);
+/// A restart sets the quota's period back by no more than this interval. It grows with the time since the start,
+/// so that short runs count too.
+const MIN_USAGE_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_USAGE_INTERVAL: Duration = Duration::from_secs(600);
 /// What a lane and its share of the metadata take.
 const LANE_BYTES: usize = 768;
 /// Progress waits this long for an intent to be saved with. Left unsaved, it would cost an inquiry at the
@@ -75,6 +77,7 @@ pub struct Route {
     lanes: Vec<Lane>,
     /// The keys of positions whose topics are gone.
     obsolete: Vec<Vec<u8>>,
+    opened_at: Instant,
     next_span_at: Instant,
     /// Until when new spans wait for the clock to be set.
     clock_deadline: Option<Instant>,
@@ -96,6 +99,7 @@ impl Route {
             settings: front.settings.clone(),
             lanes: Vec::new(),
             obsolete: Vec::new(),
+            opened_at: Instant::now(),
             next_span_at: Instant::now(),
             clock_deadline: None,
             save_at: None,
@@ -260,7 +264,7 @@ impl Route {
         let delay = if !self.obsolete.is_empty() || self.lanes.iter().any(|lane| lane.stream.is_unsaved()) {
             SAVE_DELAY
         } else if self.settings.quota.is_some() {
-            USAGE_INTERVAL
+            self.opened_at.elapsed().clamp(MIN_USAGE_INTERVAL, MAX_USAGE_INTERVAL)
         } else {
             return;
         };
@@ -277,7 +281,10 @@ impl Route {
         if !self.centre.is_stale() {
             return true;
         }
-        let Some(absence) = self.centre.refresh().await else { return false };
+        let Some(absence) = self.centre.refresh().await else {
+            self.centre.postpone(self.allowance().retry_pause(self.centre.client.traffic_bytes()));
+            return false;
+        };
         let clock = self.shared.node.clock();
         if absence.is_some_and(|time| time >= LONG_ABSENCE || clock.uptime_ms() < JUST_BOOTED_MS)
             && clock.truth().is_none()

@@ -71,9 +71,8 @@ impl Connection {
         max_response_bytes: usize,
         traffic_bytes: Rc<Cell<u64>>,
     ) -> Result<Self> {
-        traffic_bytes.update(|bytes| bytes + CONNECTION_BYTES);
         let unreachable = |cause| Error::Unreachable { broker: broker.clone(), cause };
-        let stream = within(patience, dial(broker)).await.map_err(|error| unreachable(error.to_string()))?;
+        let stream = within(patience, dial(broker, &traffic_bytes)).await.map_err(|error| unreachable(error.to_string()))?;
         let mut connection = Self {
             broker: broker.clone(),
             stream: Box::new(stream),
@@ -227,8 +226,15 @@ impl Connection {
     }
 }
 
-async fn dial(broker: &Address) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect((broker.host.as_str(), broker.port)).await?;
+/// An attempt that finds no address or no route is taken not to have left the machine, and costs nothing.
+async fn dial(broker: &Address, traffic_bytes: &Cell<u64>) -> io::Result<TcpStream> {
+    let addresses = async_net::resolve((broker.host.as_str(), broker.port)).await?;
+    traffic_bytes.update(|bytes| bytes + CONNECTION_BYTES);
+    let stream = TcpStream::connect(&addresses[..]).await.inspect_err(|error| {
+        if error.kind() == io::ErrorKind::NetworkUnreachable {
+            traffic_bytes.update(|bytes| bytes.saturating_sub(CONNECTION_BYTES));
+        }
+    })?;
     stream.set_nodelay(true)?;
     // Otherwise the kernel goes on retransmitting an abandoned request for minutes, even after the
     // process has died, and it can arrive long after its sender concluded that it was lost.
