@@ -292,9 +292,25 @@ impl Stream {
         leg.saved &= ticket.floor >= floor;
         leg.intent.marked |= inquiry.has_gap();
         match finding {
+            Finding::Nothing if leg.must_split && inquiry.is_absent_for_good() => {
+                let Intent { from, to, .. } = leg.intent;
+                leg.recut(from, from + (to - from) / 2);
+                self.span_bytes = (self.span_bytes / 2).max(MIN_SPAN_BYTES);
+            }
             Finding::Nothing => {}
             Finding::Stored(end) => self.stored(partition, end + -1, false),
             Finding::Pause(until) => leg.paused_until = Some(until),
+        }
+    }
+
+    /// The request that went [`Outcome::Unanswered`] was large. If that happens again, the link may never last for
+    /// so much, and the batch is split.
+    pub fn upload_broke(&mut self, partition: i32) {
+        let Some(leg) = self.legs.iter_mut().find(|leg| leg.intent.partition == partition) else { return };
+        leg.broken_uploads += 1;
+        if leg.broken_uploads > 1 && leg.intent.to - leg.intent.from > 1 {
+            leg.must_split = true;
+            leg.doubt().outwait_stray();
         }
     }
 

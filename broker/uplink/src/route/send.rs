@@ -267,6 +267,9 @@ impl Route {
             match result {
                 Ok(base) => self.centre.set_floor(&lane.remote, leg.partition, base + record_count.into()),
                 Err(error) => {
+                    if outcome(&error) == Outcome::Unanswered && cargo.wire_bytes > MIN_WINDOW_BYTES {
+                        lane.stream.upload_broke(leg.partition);
+                    }
                     if !matches!(outcome(&error), Outcome::TooLarge | Outcome::Invalid) {
                         self.centre.suspect(&error);
                     }

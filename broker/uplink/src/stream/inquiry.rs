@@ -137,6 +137,11 @@ impl Inquiry {
         self.stray != Stray::None
     }
 
+    /// Whether the batch was not found, and no copy of it is on its way.
+    pub fn is_absent_for_good(&self) -> bool {
+        matches!(self.stage, Stage::Absent) && !self.has_stray()
+    }
+
     /// Whether part of the log could not be searched, so that a resend may be a duplicate.
     pub fn has_gap(&self) -> bool {
         self.has_gap

@@ -20,6 +20,10 @@ pub struct Leg {
     pub backoff: Backoff,
     /// The centre rejects the leg's first record.
     pub held: bool,
+    /// How many large requests with a batch of this leg went unanswered.
+    pub broken_uploads: u32,
+    /// The batch is to be halved once it is certainly absent.
+    pub must_split: bool,
 }
 
 impl Leg {
@@ -32,6 +36,8 @@ impl Leg {
             paused_until: None,
             backoff: Backoff::default(),
             held: false,
+            broken_uploads: 0,
+            must_split: false,
         }
     }
 
@@ -57,7 +63,7 @@ impl Leg {
     /// Gives up the ticket, under which nothing of `from..to` has been or will be stored.
     pub fn recut(&mut self, from: i64, to: i64) {
         (self.intent.from, self.intent.to, self.intent.ticket) = (from, to, None);
-        (self.saved, self.inquiry, self.held) = (false, None, false);
+        (self.saved, self.inquiry, self.held, self.must_split) = (false, None, false, false);
     }
 
     /// Goes on to the next batch. After a split, each is twice the last, so that one bad record does not

@@ -98,6 +98,16 @@ fn a_rejected_record_holds_its_stream_until_the_centre_takes_it() {
 }
 
 #[test]
+fn a_batch_that_the_link_never_lasts_for_is_split() {
+    for seed in 0..seeds() / 10 {
+        let mut world = World::new(seed, 60, (seed % 3) as f64 / 2.0, Faults::Survivable);
+        world.max_upload_records = 2;
+        world.finish();
+        assert_eq!(world.verdict(false), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_batch_in_doubt_goes_marked_to_a_replaced_topic() {
     let mut world = World::new(0, 1, 0.0, Faults::None);
     let intent = world.until_send();

@@ -34,6 +34,8 @@ pub struct World {
     pub faults: Faults,
     pub elapsed: Duration,
     pub topic_id: Uuid,
+    /// The link breaks during any larger batch.
+    pub max_upload_records: usize,
     /// The upstream partition of each source record, and its age when its span begins.
     source: Vec<(i32, i64)>,
     disk: Vec<u8>,
@@ -66,6 +68,7 @@ impl World {
             faults,
             elapsed: Duration::ZERO,
             topic_id: Uuid::nil(),
+            max_upload_records: usize::MAX,
             disk: encode(&Position::default()),
             reigns: Rc::default(),
             strays: Vec::new(),
@@ -206,7 +209,7 @@ impl World {
         let (at, batch) = (intent.partition as usize, self.batch(intent));
         if self.fault(5) {
             return Outcome::NotStored;
-        } else if self.fault(10) {
+        } else if self.fault(10) || batch.records.len() > self.max_upload_records {
             return Outcome::Unanswered;
         } else if self.fault(15) {
             self.strays.push((self.elapsed + STRAY_LIFE.mul_f64(self.rng.f64()), at, batch));
@@ -266,6 +269,9 @@ impl World {
             Need::Send => {
                 let outcome = self.send(&intent);
                 self.stream.sent(intent.partition, outcome, now);
+                if outcome == Outcome::Unanswered && self.batch(&intent).records.len() > 2 {
+                    self.stream.upload_broke(intent.partition);
+                }
             }
             Need::Ask(_) if self.fault(5) || self.reigns[at].0 != self.centre[at].leader_epoch => {
                 self.stream.failed(intent.partition, now);
