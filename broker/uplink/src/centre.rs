@@ -99,6 +99,8 @@ pub struct Centre {
     away_since: Option<Instant>,
     topics: BTreeMap<String, Wanted>,
     fresh_until: Instant,
+    /// A time that its records show to have come already.
+    newest_ms: i64,
     link: Link,
     retry_at: Instant,
     backoff: Backoff,
@@ -121,6 +123,7 @@ impl Centre {
             own_cluster_id,
             topics: BTreeMap::new(),
             fresh_until: Instant::now(),
+            newest_ms: 0,
             link: Link::Untried,
             retry_at: Instant::now(),
             backoff: Backoff::default(),

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use bytes::Bytes;
-use dormouse_base::{Offset, ProducerId};
+use dormouse_base::{Offset, ProducerId, UNSET_CLOCK_HEADER};
 use dormouse_records::{Header, MAX_BATCH_BYTES, Record};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -84,21 +84,26 @@ pub struct Packer {
     /// Room for the header, then the records that no encoder has had.
     plain: Vec<u8>,
     encoder: Option<Box<Encoder>>,
+    has_guessed_times: bool,
 }
 
 /// A compressed batch that lacks only its ticket.
 pub struct Unstamped {
     header: Header,
     bytes: Vec<u8>,
+    /// Whether a record was stamped by an unset clock, and is not repaired.
+    pub has_guessed_times: bool,
 }
 
 impl Packer {
     pub fn new() -> Self {
-        Self { header: Header::EMPTY, plain: vec![0; Header::BYTES], encoder: None }
+        Self { header: Header::EMPTY, plain: vec![0; Header::BYTES], encoder: None, has_guessed_times: false }
     }
 
     /// Adds a record, with `extra` headers after its own.
     pub fn push(&mut self, record: &Record<'_>, extra: &[(&str, Option<&[u8]>)]) {
+        let mut headers = record.headers;
+        self.has_guessed_times |= headers.any(|(name, _)| name == UNSET_CLOCK_HEADER.as_bytes());
         let offset = Offset(self.header.count_record(record.timestamp_ms).into());
         Record { offset, ..*record }.write(&mut self.plain, &self.header, extra);
         if let Some(encoder) = self.encoder.as_mut().filter(|_| self.plain.len() > FEED_BYTES) {
@@ -121,7 +126,7 @@ impl Packer {
     /// Compresses, unless that adds bytes: it does to a lone reading, and could push a record that the
     /// gateway accepted over the same limit at the centre.
     pub fn finish(self, method: Method) -> Unstamped {
-        let Self { mut header, plain, encoder } = self;
+        let Self { mut header, plain, encoder, has_guessed_times } = self;
         let (records, is_whole) = (&plain[Header::BYTES..], encoder.is_none());
         let mut encoder =
             encoder.map_or_else(|| Encoder::new(method, Some(records.len())).expect(IN_MEMORY), |it| *it);
@@ -133,7 +138,7 @@ impl Packer {
             header.attributes = codec as i16;
         }
         bytes.shrink_to_fit();
-        Unstamped { header, bytes }
+        Unstamped { header, bytes, has_guessed_times }
     }
 }
 

@@ -107,6 +107,8 @@ pub enum Reason {
     Replaced,
     /// They are older than the upstream topic keeps.
     TooOld,
+    /// They may be, since the clock that stamped them is unset.
+    ClockUnset,
 }
 
 /// How to recognise a batch at the centre. Each batch has an epoch of its own and starts at sequence 0,

@@ -127,6 +127,11 @@ impl Reason {
                 "are kept, since the centre or its topic was replaced; send them with `dormouse uplink rewind`, \
                  or let them go with `dormouse uplink release`"
             }
+            Self::ClockUnset => {
+                "are kept, since the gateway's clock is unset and the topic's retention.ms at the centre may delete \
+                 them on arrival; set the clock and run `dormouse uplink rewind`, or let them go with \
+                 `dormouse uplink release`"
+            }
             Self::TooOld => {
                 "are kept, since the topic's retention.ms at the centre may delete them on arrival; raise it and \
                  run `dormouse uplink rewind`, or let them go with `dormouse uplink release`"

@@ -286,6 +286,9 @@ impl Route {
             return false;
         };
         let clock = self.shared.node.clock();
+        if clock.truth().is_none() {
+            self.centre.read_time().await;
+        }
         if absence.is_some_and(|time| time >= LONG_ABSENCE || clock.uptime_ms() < JUST_BOOTED_MS)
             && clock.truth().is_none()
             && !self.settings.clock_wait.is_zero()

@@ -1,8 +1,9 @@
 //! The uplink against Apache Kafka, where its rules for producers, retention and rejections are the real ones.
 
+use std::rc::Rc;
 use std::time::Duration;
 
-use dormouse_base::{Offset, wall_clock_ms};
+use dormouse_base::{Clock, Offset, SimTime, UNSET_CLOCK_HEADER, wall_clock_ms};
 use dormouse_harness::{Client, Kafka, Link, PATIENCE, Record, once_in_order};
 use dormouse_net::client::{Address, NewTopic};
 use dormouse_node::{Config, DEAD_LETTERS, Node, Topic};
@@ -322,6 +323,51 @@ async fn records_too_old_for_their_topic_are_kept(site: &Site<'_>) {
     uplink.cancel().await;
 }
 
+/// A gateway of its own, whose clock starts at `now_ms`.
+async fn with_clock<'a>(other: &Site<'a>, now_ms: i64, is_set: bool) -> (Site<'a>, Rc<SimTime>) {
+    let time = Rc::new(SimTime { booted_ms: now_ms.into(), is_synchronised: is_set.into(), ..SimTime::default() });
+    let config = Config { mirrored: true, clock: Clock::new(time.clone()), ..Config::default() };
+    let node = Node::open(SimDisk::new(3).mount(), config, other.executor).await.unwrap();
+    (Site { node, ..*other }, time)
+}
+
+async fn a_batch_that_grew_too_old_in_an_outage_is_kept(other: &Site<'_>) {
+    let (site, time) = with_clock(other, wall_clock_ms(), true).await;
+    site.create_at_centre("outage", 1, &[]).await;
+    let (uplink, monitor) = site.start_route(json!({})).await;
+    site.mirror("outage", wall_clock_ms(), &[(None, "first")]).await;
+    site.link().lose_requests();
+    site.write("outage", wall_clock_ms(), &[(None, "in flight")]).await;
+    until("the request is lost", || site.link().has_lost_a_request()).await;
+    site.link().cut();
+    time.uptime_ms.set(8 * 86_400_000);
+    site.link().restore();
+    until("it is sent", || site.centre().end_offset("outage", 0) == Ok(2)).await;
+    site.mirror("free", LONG_AGO_MS, &[(None, "a later round")]).await;
+    assert_eq!(monitor.routes().await[0].kept_records, 1);
+    uplink.cancel().await;
+}
+
+/// The topic `weekly` has recent records by now.
+async fn an_unset_clock_does_not_make_old_records_look_fresh(other: &Site<'_>) {
+    let (site, _) = with_clock(other, LONG_AGO_MS, false).await;
+    site.create_at_centre("stamped", 1, &[]).await;
+    site.write("weekly", LONG_AGO_MS, &[(None, "dated by its producer")]).await;
+    let (mut batch, guess) = (BatchBuilder::new(), site.node.clock().now().unset.unwrap().to_string());
+    batch.push(LONG_AGO_MS, None, Some(b"stamped"), &[(UNSET_CLOCK_HEADER, Some(guess.as_bytes()))]);
+    let topic = site.node.topic_or_create("stamped").await.unwrap();
+    let pending = site.node.append(&topic.partitions()[0], batch.finish(Codec::None, None)).await;
+    pending.unwrap().committed().await.unwrap();
+    let (uplink, monitor) = site.start_route(json!({})).await;
+    let ends = || ["weekly", "stamped"].map(|topic| site.centre().end_offset(topic, 0));
+    until("both are sent", || ends() == [Ok(4), Ok(1)]).await;
+    site.mirror("free", LONG_AGO_MS, &[(None, "a later round")]).await;
+    let report = monitor.routes().await.remove(0);
+    assert_eq!(report.kept_records, 2);
+    assert!(report.problems.concat().contains("clock is unset"), "{report:?}");
+    uplink.cancel().await;
+}
+
 /// One test, since Kafka is slow to start and has one link.
 #[test]
 fn records_arrive_once_whatever_kafka_forgets_or_rejects() {
@@ -343,6 +389,8 @@ fn records_arrive_once_whatever_kafka_forgets_or_rejects() {
         a_rejected_record_becomes_a_dead_letter(&site).await;
         full_dead_letters_hold_only_the_partition_at_fault(&site).await;
         records_too_old_for_their_topic_are_kept(&site).await;
+        a_batch_that_grew_too_old_in_an_outage_is_kept(&site).await;
+        an_unset_clock_does_not_make_old_records_look_fresh(&site).await;
         site.node.stop().await.unwrap();
         power_cuts_lose_and_repeat_nothing(&executor, &kafka).await;
     }));

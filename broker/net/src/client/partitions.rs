@@ -7,6 +7,7 @@ use dormouse_base::{LeaderEpoch, Offset, ProducerId};
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionResponse;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
@@ -19,6 +20,9 @@ use kafka_protocol::messages::{
 use super::error::check;
 use super::routing::Grouped;
 use super::{Client, Result, Target};
+
+const CONSUMER: BrokerId = BrokerId(-1);
+const DEBUGGER: BrokerId = BrokerId(-2);
 
 /// Which offset of a partition to look up.
 #[derive(Clone, Copy, Debug)]
@@ -129,14 +133,28 @@ impl Client {
 
     /// Looks up one kind of offset in each partition.
     pub async fn offsets(&self, targets: &[&Target], query: OffsetQuery) -> Vec<Result<Offset>> {
-        const CONSUMER: BrokerId = BrokerId(-1);
-        const DEBUGGER: BrokerId = BrokerId(-2);
         let (asker, timestamp) = match query {
             OffsetQuery::Start => (CONSUMER, -2),
             OffsetQuery::HighWatermark => (CONSUMER, -1),
             OffsetQuery::LogEnd => (DEBUGGER, -1),
             OffsetQuery::Time(timestamp_ms) => (CONSUMER, timestamp_ms.max(0)),
         };
+        self.list_offsets(targets, asker, timestamp, |found| Offset(found.offset)).await
+    }
+
+    /// The newest timestamp in each partition, or -1 if it is empty.
+    pub async fn newest_timestamps_ms(&self, targets: &[&Target]) -> Vec<Result<i64>> {
+        const MAX_TIMESTAMP: i64 = -3;
+        self.list_offsets(targets, CONSUMER, MAX_TIMESTAMP, |found| found.timestamp).await
+    }
+
+    async fn list_offsets<T>(
+        &self,
+        targets: &[&Target],
+        asker: BrokerId,
+        timestamp: i64,
+        pick: fn(&ListOffsetsPartitionResponse) -> T,
+    ) -> Vec<Result<T>> {
         let partition = |at: usize| {
             ListOffsetsPartition::default()
                 .with_partition_index(targets[at].partition)
@@ -155,7 +173,7 @@ impl Client {
             let mut answers = Vec::new();
             for topic in response.topics {
                 for partition in topic.partitions {
-                    let result = check(partition.error_code, None).map(|()| Offset(partition.offset));
+                    let result = check(partition.error_code, None).map(|()| pick(&partition));
                     answers.push((topic.name.clone(), partition.partition_index, result));
                 }
             }

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use dormouse_base::Now;
 use dormouse_net::client::{Error, Reply, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Centre;
+use crate::pack::Unstamped;
+use crate::position::{Intent, Reason};
 
 /// The subject of a [`LoopQuestion`]. The answer is a JSON list of the topics that would come back.
 pub const LOOP_SUBJECT: &str = "uplink-loop";
@@ -37,10 +40,25 @@ impl Centre {
         }
     }
 
-    /// Records dated before this may be deleted as they arrive in `topic`.
-    pub fn kept_since_ms(&self, topic: &str, now_ms: i64) -> i64 {
-        let retention_ms = self.topics.get(topic).and_then(|wanted| wanted.retention_ms);
-        retention_ms.map_or(0, |ms| now_ms.saturating_sub(ms - (ms / 10).min(MARGIN_MS)))
+    /// Why `topic` may delete a batch as it arrives, if it may.
+    pub fn would_delete(&self, topic: &str, intent: &Intent, batch: &Unstamped, now: Now) -> Option<Reason> {
+        let retention_ms = self.topics.get(topic)?.retention_ms?;
+        // The centre's records can show that a clock is behind, but never that it is right.
+        if now.unset.is_some() && batch.has_guessed_times {
+            return Some(Reason::ClockUnset);
+        }
+        let now_ms = if now.unset.is_some() { now.unix_ms.max(self.newest_ms) } else { now.unix_ms };
+        let kept_since_ms = now_ms.saturating_sub(retention_ms - (retention_ms / 10).min(MARGIN_MS));
+        // Kafka ages a record with no timestamp from its arrival.
+        (0..kept_since_ms).contains(&intent.oldest_timestamp_ms).then_some(Reason::TooOld)
+    }
+
+    /// Learns the time from the first partition of each topic that deletes by age, for want of a clock.
+    pub async fn read_time(&mut self) {
+        let ageing = self.topics.values().filter(|wanted| wanted.retention_ms.is_some());
+        let targets: Vec<_> = ageing.filter_map(|wanted| wanted.upstream.as_ref()?.targets.first()).collect();
+        let newest_ms = self.client.newest_timestamps_ms(&targets).await.into_iter().flatten().max();
+        self.newest_ms = newest_ms.unwrap_or(self.newest_ms);
     }
 
     /// Has the topics' settings read again before anything is sent.

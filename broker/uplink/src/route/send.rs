@@ -9,9 +9,9 @@ use dormouse_net::client::{Error, OffsetQuery, ResponseError, ip_bytes};
 
 use super::{DISK_PAUSE, LegId, Route};
 use crate::corrections::Corrections;
-use crate::lane::SourceError;
+use crate::lane::{Lane, SourceError};
 use crate::pack::{Method, Unstamped};
-use crate::position::{Intent, Kept, Reason};
+use crate::position::{Intent, Kept};
 use crate::rebatch::{ORIGIN_HEADER, Recipe, Room};
 use crate::stream::{Need, Outcome};
 
@@ -137,16 +137,17 @@ impl Route {
             corrections: corrections.clone(),
             buffer_bytes: (self.round_bytes() / 2).min(512 << 10),
         };
+        let mut add = |lane: &mut Lane, intent: Intent, batch| {
+            if let Some(reason) = self.centre.would_delete(&lane.remote, &intent, &batch, node.clock().now()) {
+                lane.keep(Kept { from: intent.from, to: intent.end, reason });
+            }
+            cargo.add(LegId { lane: at, partition: intent.partition }, batch);
+        };
         let lane = &mut self.lanes[at];
         if let Some((span, upstream)) = lane.span().zip(self.centre.upstream(&lane.remote)) {
             let (available, partitions) = (span.end, upstream.reigns.len() as i32);
-            let kept_since_ms = self.centre.kept_since_ms(&lane.remote, node.clock().now().unix_ms);
             for (intent, batch) in lane.begin(node, span, room, partitions, recipe).await? {
-                // Kafka ages a record with no timestamp from its arrival.
-                if (0..kept_since_ms).contains(&intent.oldest_timestamp_ms) {
-                    lane.keep(Kept { from: intent.from, to: intent.end, reason: Reason::TooOld });
-                }
-                cargo.add(LegId { lane: at, partition: intent.partition }, batch);
+                add(lane, intent, batch);
             }
             return Ok(lane.stream.next() < available);
         }
@@ -154,7 +155,7 @@ impl Route {
             lane.stream.needs(now).filter(|(_, need)| matches!(need, Need::Ticket | Need::Save | Need::Send));
         for intent in ready.map(|(intent, _)| intent.clone()).collect::<Vec<_>>() {
             match lane.rebuild(node, &intent, recipe.clone()).await? {
-                Some(batch) => cargo.add(LegId { lane: at, partition: intent.partition }, batch),
+                Some(batch) => add(lane, intent, batch),
                 None => lane.stream.pass_over(intent.partition),
             }
         }

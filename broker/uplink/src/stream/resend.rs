@@ -76,11 +76,15 @@ impl Stream {
         self.changed = true;
     }
 
-    /// Adds to what is kept, and returns whether nothing was.
+    /// Adds to what is kept, and returns whether nothing was. No batch goes until that is on disk.
     pub fn keep(&mut self, more: Kept) -> bool {
-        self.changed = true;
         let old = self.kept.unwrap_or(more);
-        self.kept.replace(Kept { from: old.from.min(more.from), to: old.to.max(more.to), ..more }).is_none()
+        let all = Some(Kept { from: old.from.min(more.from), to: old.to.max(more.to), ..more });
+        if self.kept != all {
+            self.changed = true;
+            self.legs.iter_mut().for_each(|leg| leg.saved = false);
+        }
+        std::mem::replace(&mut self.kept, all).is_none()
     }
 
     pub fn release(&mut self) -> Option<Kept> {
