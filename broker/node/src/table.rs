@@ -22,6 +22,7 @@ pub struct StateTable {
     memory: RefCell<Grant>,
     /// Roughly the size of the log.
     logged_bytes: Cell<usize>,
+    is_damaged: Cell<bool>,
     /// Keeps writes out of a rewrite.
     turn: Mutex<()>,
 }
@@ -62,7 +63,12 @@ impl Node {
             entries: RefCell::default(),
             memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
             logged_bytes: Cell::new(0),
+            is_damaged: Cell::new(false),
             turn: Mutex::new(()),
+        };
+        let at_gap = |table: &StateTable| {
+            table.is_damaged.set(true);
+            at_gap(table);
         };
         let mut next = table.partition.start();
         self.scan(&table.partition, |record| {
@@ -84,6 +90,11 @@ impl Node {
 }
 
 impl StateTable {
+    /// Whether writes were missing when the table was opened, so that an entry may be older than it should be.
+    pub fn is_damaged(&self) -> bool {
+        self.is_damaged.get()
+    }
+
     /// The value last written for `key`. It is durable once that write has returned.
     pub fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
         self.entries.borrow().get(key).cloned()

@@ -58,7 +58,7 @@ impl Lane {
         let old = position.destination.as_ref().map(|old| old.topic.clone()).filter(|old| *old != wanted);
         let mut lane = Self {
             claims: shared.claims(&topic, partition.index()),
-            stream: Stream::restore(position, fastrand::Rng::new()),
+            stream: Stream::restore(position, partition.high_watermark(), fastrand::Rng::new()),
             has_priority: settings.has_priority(topic.name()),
             renamed: old.is_some().then(|| wanted.clone()),
             remote: old.unwrap_or(wanted),

@@ -110,6 +110,10 @@ impl Route {
             errands,
         };
         route.follow_topics()?;
+        if route.shared.table.is_damaged() {
+            warn!("route {:?}: its positions are damaged, so the backlog goes marked", route.settings.name);
+            route.lanes.iter_mut().for_each(|lane| lane.stream.doubt_position());
+        }
         Ok(route)
     }
 

@@ -74,6 +74,8 @@ pub struct Stream {
     reigns: Rc<[LeaderEpoch]>,
     next: Offset,
     marked_below: Offset,
+    /// Where the source ended when the position was restored.
+    inherited_end: Offset,
     legs: Vec<Leg>,
     sender: Option<String>,
     receipts: Receipts,
@@ -89,8 +91,9 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Carries on from a saved position. Any batch with a ticket may have been sent a moment ago.
-    pub fn restore(position: Position, jitter: fastrand::Rng) -> Self {
+    /// Carries on from a saved position, in a source that ends at `source_end`. Any batch with a ticket may have
+    /// been sent a moment ago.
+    pub fn restore(position: Position, source_end: Offset, jitter: fastrand::Rng) -> Self {
         let mut legs: Vec<_> = position.intents.into_iter().map(Leg::new).collect();
         for leg in legs.iter_mut().filter(|leg| leg.intent.ticket.is_some()) {
             leg.saved = true;
@@ -101,6 +104,7 @@ impl Stream {
             reigns: Rc::default(),
             next: Offset(position.next),
             marked_below: Offset(position.marked_below),
+            inherited_end: source_end,
             legs,
             sender: position.sender,
             receipts: Receipts::restore(position.receipts),
@@ -298,7 +302,13 @@ impl Stream {
                 self.span_bytes = (self.span_bytes / 2).max(MIN_SPAN_BYTES);
             }
             Finding::Nothing => {}
-            Finding::Stored(end) => self.stored(partition, end + -1, false),
+            Finding::Stored(end) => {
+                let is_overtaken = inquiry.is_overtaken();
+                self.stored(partition, end + -1, false);
+                if is_overtaken {
+                    self.doubt_position();
+                }
+            }
             Finding::Pause(until) => leg.paused_until = Some(until),
         }
     }

@@ -108,6 +108,7 @@ pub struct Inquiry {
     /// The resend was rejected. Another would be too, and the batch cannot be split while the stray lives.
     must_outwait_stray: bool,
     has_gap: bool,
+    is_overtaken: bool,
     searched_bytes: u64,
 }
 
@@ -119,6 +120,7 @@ impl Inquiry {
             recent: false,
             must_outwait_stray: false,
             has_gap: false,
+            is_overtaken: false,
             searched_bytes: 0,
         }
     }
@@ -145,6 +147,11 @@ impl Inquiry {
     /// Whether part of the log could not be searched, so that a resend may be a duplicate.
     pub fn has_gap(&self) -> bool {
         self.has_gap
+    }
+
+    /// Whether another life of this gateway sent later batches.
+    pub fn is_overtaken(&self) -> bool {
+        self.is_overtaken
     }
 
     /// Starts over, and gives no verdict of absence while the stray lives.
@@ -198,7 +205,10 @@ impl Inquiry {
                     Some(ours) if ours.epoch < ticket.epoch.into() => return self.absent(),
                     // A later epoch is the work of the gateway that this one was copied or restored from,
                     // which would not have gone on without delivering these records.
-                    ours => self.stage = Stage::LogEnd { listed: ours.is_some() },
+                    ours => {
+                        self.is_overtaken |= ours.is_some_and(|ours| ours.epoch > ticket.epoch.into());
+                        self.stage = Stage::LogEnd { listed: ours.is_some() };
+                    }
                 }
             }
             (Stage::LogEnd { listed }, Answer::Offset(end)) => {

@@ -70,6 +70,13 @@ impl Stream {
         self.changed = true;
     }
 
+    /// The restored position may be behind what was delivered, so all that was backlog then goes marked.
+    pub fn doubt_position(&mut self) {
+        self.marked_below = self.marked_below.max(self.inherited_end);
+        self.legs.iter_mut().for_each(|leg| leg.intent.marked = true);
+        self.changed = true;
+    }
+
     /// Forgets the upstream topic, between spans.
     pub fn leave(&mut self) {
         (self.destination, self.receipts, self.producer) = (None, Receipts::default(), None);

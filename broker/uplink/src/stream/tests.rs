@@ -108,6 +108,19 @@ fn a_batch_that_the_link_never_lasts_for_is_split() {
 }
 
 #[test]
+fn a_backup_that_was_overtaken_marks_its_backlog() {
+    let mut world = World::new(0, 60, 0.0, Faults::None);
+    world.until_send();
+    let backup = world.disk.clone();
+    world.finish();
+    world.disk = backup;
+    world.reboot();
+    world.finish();
+    assert!(world.verdict(false).unwrap_err().contains("repeated"));
+    assert_eq!(world.verdict(true), Ok(()));
+}
+
+#[test]
 fn a_batch_in_doubt_goes_marked_to_a_replaced_topic() {
     let mut world = World::new(0, 1, 0.0, Faults::None);
     let intent = world.until_send();

@@ -38,7 +38,7 @@ pub struct World {
     pub max_upload_records: usize,
     /// The upstream partition of each source record, and its age when its span begins.
     source: Vec<(i32, i64)>,
-    disk: Vec<u8>,
+    pub disk: Vec<u8>,
     /// The leader epochs in the gateway's metadata.
     reigns: Rc<[LeaderEpoch]>,
     /// Requests still on their way, with the time at which they arrive.
@@ -63,7 +63,7 @@ impl World {
         });
         let mut world = Self {
             source: source.collect(),
-            stream: Stream::restore(Position::default(), rng.fork()),
+            stream: Stream::restore(Position::default(), Offset(records as i64), rng.fork()),
             centre: (0..partitions).map(|_| Partition::default()).collect(),
             faults,
             elapsed: Duration::ZERO,
@@ -107,7 +107,8 @@ impl World {
     }
 
     pub fn reboot(&mut self) {
-        self.stream = Stream::restore(decode(&self.disk).unwrap(), self.rng.fork());
+        let end = Offset(self.source.len() as i64);
+        self.stream = Stream::restore(decode(&self.disk).unwrap(), end, self.rng.fork());
         self.refresh();
     }
 
