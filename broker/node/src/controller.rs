@@ -117,7 +117,8 @@ impl Node {
         }
         self.orphans().iter().for_each(|orphan| log::error!("{orphan}"));
         let mut metadata = self.0.metadata.borrow().clone();
-        if identity::claim(&mut metadata, self.0.config.board.as_deref()) || lost_commands > 0 {
+        let (board, name) = (self.0.config.board.as_deref(), self.0.config.gateway_name.as_deref());
+        if identity::claim(&mut metadata, board, name) || lost_commands > 0 {
             metadata.next_producer_id.0 += lost_commands * PRODUCER_ID_BLOCK;
             self.restore(metadata).await?;
         }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 const BOARD_BITS: u128 = (1 << 48) - 1;
 
 /// Gives `metadata` a new id and name if it has none, or if they are another board's. Returns whether it did.
-pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>) -> bool {
+pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>, given_name: Option<&str>) -> bool {
     let (owner, board) = (metadata.cluster_id.as_u128() & BOARD_BITS, board.map_or(0, hash));
     let has_moved = !metadata.cluster_id.is_nil() && board != 0 && owner != board;
     if !has_moved && !metadata.cluster_id.is_nil() {
@@ -19,7 +19,12 @@ pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>) -> bool {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     metadata.cluster_id = Uuid::from_u128(id);
     let old_name = std::mem::replace(&mut metadata.gateway_name, format!("{host}-{:08x}", id >> 96));
-    if has_moved {
+    if let Some(name) = given_name.filter(|_| has_moved) {
+        log::warn!(
+            "the data folder comes from another board, so the gateway takes a new id, but --gateway-name keeps it \
+             {name:?}; if this is a clone, give it a name of its own"
+        );
+    } else if has_moved {
         log::warn!(
             "the data folder comes from another board, so the gateway that was {old_name:?} takes a new identity"
         );
