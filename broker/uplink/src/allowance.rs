@@ -143,7 +143,8 @@ mod tests {
 
     #[test]
     fn failed_attempts_are_spaced_to_take_a_twentieth_of_the_quota() {
-        let pause = |quota| Allowance::restore(None, quota, false, Usage::default(), Instant::now()).retry_pause(500);
+        let pause =
+            |quota| Allowance::restore(None, quota, false, Usage::default(), Instant::now()).retry_pause(500);
         assert_eq!((pause(Some("240kB/day".parse().unwrap())), pause(None)), (HOUR, Duration::ZERO));
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use dormouse_base::{Clock, Guess, Offset, UNSET_CLOCK_HEADER, throttled};
 use dormouse_node::StateTable;
-use dormouse_records::Record;
+use dormouse_records::{Batch, Record};
 use serde::{Deserialize, Serialize};
 use smol::Timer;
 use smol::lock::Mutex;
@@ -91,6 +91,12 @@ impl Timekeeper {
             }
         }
         self.durable.borrow().clone()
+    }
+
+    /// What the durable corrections add to the timestamp of the first record of `batch`.
+    pub fn shift_ms(&self, batch: &Batch<'_>) -> Option<i64> {
+        let (corrections, mut records) = (self.durable.borrow(), batch.records().ok()?);
+        corrections.shift_ms(&records.next_record().ok()??, corrections.count)
     }
 
     /// Stores this boot's correction as soon as there is one, even if no link is up by the next power cut.

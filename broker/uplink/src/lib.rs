@@ -21,7 +21,7 @@ mod settings;
 mod stream;
 mod trouble;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -120,6 +120,7 @@ struct Front {
     settings: Rc<RouteSettings>,
     allowance: Cell<Allowance>,
     news: Rc<News>,
+    save_failure: RefCell<Option<String>>,
     errands: Sender<Errand>,
 }
 
@@ -160,6 +161,7 @@ impl Uplink {
                 settings: Rc::new(settings),
                 allowance: Cell::new(allowance),
                 news: Rc::default(),
+                save_failure: RefCell::default(),
                 errands,
             });
             inboxes.push(inbox);

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use dormouse_base::Offset;
-use dormouse_node::{Node, Partition};
+use dormouse_node::Partition;
 use dormouse_records::Batch;
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +62,9 @@ impl RouteReport {
             problems: route.news.topics.borrow().iter().take(MAX_PROBLEMS).cloned().collect(),
             ..Self::default()
         };
+        if let Some(failure) = route.save_failure.borrow().clone() {
+            report.add_problem(failure);
+        }
         match shared.dead_letters_of(index).await {
             Ok(count) => report.dead_letters = count,
             Err(error) => report.add_problem(format!("cannot count its dead letters: {error}")),
@@ -90,7 +93,7 @@ impl RouteReport {
                         kept.reason.explain()
                     ));
                 }
-                report.add_backlog(node, partition, progress.owed_from.get().max(partition.start())).await;
+                report.add_backlog(shared, partition, progress.owed_from.get().max(partition.start())).await;
             }
         }
         report
@@ -102,8 +105,8 @@ impl RouteReport {
         }
     }
 
-    async fn add_backlog(&mut self, node: &Node, partition: &Partition, from: Offset) {
-        let records = partition.high_watermark() - from;
+    async fn add_backlog(&mut self, shared: &Shared, partition: &Partition, from: Offset) {
+        let (node, records) = (&shared.node, partition.high_watermark() - from);
         if records <= 0 {
             return;
         }
@@ -115,7 +118,9 @@ impl RouteReport {
         };
         let header = batch.header();
         self.backlog_bytes += batch.payload().len() as u64 * records as u64 / header.record_count as u64;
-        let age_ms = node.clock().now().unix_ms.saturating_sub(header.first_timestamp_ms).max(0);
+        let oldest_ms =
+            header.first_timestamp_ms.saturating_add(shared.timekeeper.shift_ms(&batch).unwrap_or(0));
+        let age_ms = node.clock().now().unix_ms.saturating_sub(oldest_ms).max(0);
         self.backlog_age_s = self.backlog_age_s.max(Some(age_ms as u64 / 1000));
     }
 }

@@ -177,6 +177,10 @@ impl Route {
                 self.lanes.push(Lane::new(&shared, self.index, topic.clone(), partition.clone(), position));
             }
         }
+        // Positions that filled the pool could never be saved again, so receipts get a quarter of it.
+        let share_bytes = shared.node.memory().uplink.capacity_bytes() / 4 / shared.routes.len();
+        let receipt_bytes = share_bytes / self.lanes.len().max(1);
+        self.lanes.iter_mut().for_each(|lane| lane.stream.limit_receipts(receipt_bytes));
         self.lanes.sort_by_key(|lane| !lane.has_priority);
         self.want_topics();
         Ok(())
@@ -343,8 +347,12 @@ impl Route {
         while written.is_ok() && changes.peek().is_some() {
             written = self.shared.table.write(changes.by_ref().take(POSITIONS_AT_ONCE)).await;
         }
-        if let Err(error) = written {
-            throttled!(Warn, "the uplink cannot save its position, and sends nothing until it can: {error}");
+        let failure = written.err().map(|error| {
+            format!("the uplink cannot save its position, and sends nothing until it can: {error}")
+        });
+        self.shared.routes[self.index].save_failure.replace(failure.clone());
+        if let Some(failure) = failure {
+            throttled!(Warn, "{failure}");
             Timer::after(DISK_PAUSE).await;
             return false;
         }

@@ -18,8 +18,8 @@ use dormouse_base::{LeaderEpoch, Offset, ProducerId};
 pub use inquiry::{Answer, Header, Question};
 use inquiry::{Finding, Inquiry};
 use leg::Leg;
-use receipts::Receipts;
 pub use receipts::Trail;
+use receipts::{MAX_RECEIPTS, RECEIPT_BYTES, Receipts};
 
 use crate::backoff::Backoff;
 use crate::position::{Destination, Intent, Kept, Position, Receipt, Ticket};
@@ -79,6 +79,7 @@ pub struct Stream {
     legs: Vec<Leg>,
     sender: Option<String>,
     receipts: Receipts,
+    max_receipts: usize,
     /// No audit is tried before this.
     audit_pause: (Option<Instant>, Backoff),
     kept: Option<Kept>,
@@ -108,6 +109,7 @@ impl Stream {
             legs,
             sender: position.sender,
             receipts: Receipts::restore(position.receipts),
+            max_receipts: MAX_RECEIPTS,
             audit_pause: Default::default(),
             kept: position.kept,
             marked_batches: position.marked_batches,
@@ -135,6 +137,11 @@ impl Stream {
     /// position leads an inquiry to the same conclusion.
     pub fn is_unsaved(&self) -> bool {
         self.changed
+    }
+
+    /// Keeps no more receipts than can be stored in `bytes`, but at least two.
+    pub fn limit_receipts(&mut self, bytes: usize) {
+        self.max_receipts = (bytes / RECEIPT_BYTES).clamp(2, MAX_RECEIPTS);
     }
 
     /// The position is durable.
@@ -240,14 +247,9 @@ impl Stream {
         let producer =
             leg.intent.ticket.filter(|_| is_exact).map(|ticket| (ticket.producer_id, ticket.epoch));
         if let Some(LeaderEpoch(reign)) = leg.reign {
-            self.receipts.add(Receipt {
-                partition,
-                number: 0,
-                reign,
-                offset: offset.0,
-                producer,
-                to: leg.intent.to,
-            });
+            let receipt =
+                Receipt { partition, number: 0, reign, offset: offset.0, producer, to: leg.intent.to };
+            self.receipts.add(receipt, self.max_receipts);
         }
         self.marked_batches += u64::from(leg.intent.marked);
         self.pass_over(partition);

@@ -325,7 +325,8 @@ async fn records_too_old_for_their_topic_are_kept(site: &Site<'_>) {
 
 /// A gateway of its own, whose clock starts at `now_ms`.
 async fn with_clock<'a>(other: &Site<'a>, now_ms: i64, is_set: bool) -> (Site<'a>, Rc<SimTime>) {
-    let time = Rc::new(SimTime { booted_ms: now_ms.into(), is_synchronised: is_set.into(), ..SimTime::default() });
+    let time =
+        Rc::new(SimTime { booted_ms: now_ms.into(), is_synchronised: is_set.into(), ..SimTime::default() });
     let config = Config { mirrored: true, clock: Clock::new(time.clone()), ..Config::default() };
     let node = Node::open(SimDisk::new(3).mount(), config, other.executor).await.unwrap();
     (Site { node, ..*other }, time)

@@ -72,7 +72,9 @@ impl Connection {
         traffic_bytes: Rc<Cell<u64>>,
     ) -> Result<Self> {
         let unreachable = |cause| Error::Unreachable { broker: broker.clone(), cause };
-        let stream = within(patience, dial(broker, &traffic_bytes)).await.map_err(|error| unreachable(error.to_string()))?;
+        let stream = within(patience, dial(broker, &traffic_bytes))
+            .await
+            .map_err(|error| unreachable(error.to_string()))?;
         let mut connection = Self {
             broker: broker.clone(),
             stream: Box::new(stream),

@@ -138,7 +138,8 @@ impl Route {
             buffer_bytes: (self.round_bytes() / 2).min(512 << 10),
         };
         let mut add = |lane: &mut Lane, intent: Intent, batch| {
-            if let Some(reason) = self.centre.would_delete(&lane.remote, &intent, &batch, node.clock().now()) {
+            if let Some(reason) = self.centre.would_delete(&lane.remote, &intent, &batch, node.clock().now())
+            {
                 lane.keep(Kept { from: intent.from, to: intent.end, reason });
             }
             cargo.add(LegId { lane: at, partition: intent.partition }, batch);

@@ -8,7 +8,9 @@ use crate::position::Receipt;
 /// Of the batches whose number is a multiple of one of these, the last two are remembered.
 const STEPS: [u32; 5] = [1, 1 << 5, 1 << 10, 1 << 15, 1 << 20];
 /// They are saved with every intent.
-const MAX_RECEIPTS: usize = 64;
+pub const MAX_RECEIPTS: usize = 64;
+/// About what one takes when it is stored.
+pub const RECEIPT_BYTES: usize = 32;
 
 #[derive(Default)]
 pub struct Receipts {
@@ -27,8 +29,8 @@ impl Receipts {
         self.list.iter().rfind(|receipt| receipt.partition == partition)
     }
 
-    /// Numbers `receipt` and adds it.
-    pub fn add(&mut self, mut receipt: Receipt) {
+    /// Numbers `receipt` and adds it, to a list of at most `max_count`.
+    pub fn add(&mut self, mut receipt: Receipt, max_count: usize) {
         let Receipt { partition, reign, .. } = receipt;
         receipt.number = self.latest(partition).map_or(0, |last| last.number.wrapping_add(1));
         let is_kept = |old: u32| {
@@ -36,7 +38,7 @@ impl Receipts {
         };
         self.list.retain(|old| old.partition != partition || is_kept(old.number));
         self.list.push(receipt);
-        if self.list.len() > MAX_RECEIPTS {
+        while self.list.len() > max_count {
             let superseded = self.list.iter().position(|old| self.latest(old.partition) != Some(old));
             self.list.remove(superseded.unwrap_or(0));
         }
