@@ -46,6 +46,9 @@ mod tests {
     fn an_identity_changes_only_on_a_board_that_is_known_to_be_another() {
         let mut metadata = Metadata::default();
         let boards = [None, None, Some("a"), Some("a"), None, Some("b")];
-        assert_eq!(boards.map(|board| claim(&mut metadata, board)), [true, false, true, false, false, true]);
+        assert_eq!(
+            boards.map(|board| claim(&mut metadata, board, None)),
+            [true, false, true, false, false, true]
+        );
     }
 }
