@@ -99,6 +99,8 @@ impl Stream {
         for leg in legs.iter_mut().filter(|leg| leg.intent.ticket.is_some()) {
             leg.saved = true;
             leg.doubt().add_stray();
+            // Otherwise a gateway that restarts often might never split the batch.
+            leg.broken_uploads = 1;
         }
         Self {
             destination: position.destination,
