@@ -99,6 +99,8 @@ pub struct Centre {
     away_since: Option<Instant>,
     topics: BTreeMap<String, Wanted>,
     fresh_until: Instant,
+    /// A time that its records show to have come already.
+    newest_ms: i64,
     link: Link,
     retry_at: Instant,
     backoff: Backoff,
@@ -121,6 +123,7 @@ impl Centre {
             own_cluster_id,
             topics: BTreeMap::new(),
             fresh_until: Instant::now(),
+            newest_ms: 0,
             link: Link::Untried,
             retry_at: Instant::now(),
             backoff: Backoff::default(),
@@ -191,6 +194,11 @@ impl Centre {
         self.retry_at
     }
 
+    /// Puts the next attempt off by up to `pause`, but little while the outage is still short.
+    pub fn postpone(&mut self, pause: Duration) {
+        self.retry_at += self.away_since.map_or(Duration::ZERO, |since| pause.min(since.elapsed() / 4));
+    }
+
     /// When to contact the centre even if no records wait: to say whether it can be reached, or to make a topic.
     pub fn due(&self) -> Option<Instant> {
         // Where nothing waits, a centre that stays away is tried ever more seldom, since each try is paid for.
@@ -221,7 +229,8 @@ impl Centre {
     }
 
     /// Whether [`Centre::refresh`] must succeed before anything else is asked.
-    pub fn is_stale(&self, now: Instant) -> bool {
+    pub fn is_stale(&self) -> bool {
+        let now = Instant::now();
         self.link != Link::Up || self.fresh_until <= now || self.due().is_some_and(|due| due <= now)
     }
 

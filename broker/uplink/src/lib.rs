@@ -21,7 +21,7 @@ mod settings;
 mod stream;
 mod trouble;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -120,6 +120,7 @@ struct Front {
     settings: Rc<RouteSettings>,
     allowance: Cell<Allowance>,
     news: Rc<News>,
+    save_failure: RefCell<Option<String>>,
     errands: Sender<Errand>,
 }
 
@@ -160,6 +161,7 @@ impl Uplink {
                 settings: Rc::new(settings),
                 allowance: Cell::new(allowance),
                 news: Rc::default(),
+                save_failure: RefCell::default(),
                 errands,
             });
             inboxes.push(inbox);
@@ -221,6 +223,9 @@ impl Shared {
     }
 
     async fn take_order(&self, question: Question) -> Answer {
+        if !question.is_local {
+            return Err("give this order on the gateway itself, through a loopback address".to_owned());
+        }
         let order: Order = serde_json::from_slice(&question.body).map_err(|error| error.to_string())?;
         let is_named = |route: &&Front| order.route.as_ref().is_none_or(|name| *name == route.settings.name);
         let [route] = self.routes.iter().filter(is_named).collect::<Vec<_>>()[..] else {

@@ -36,8 +36,10 @@ use crate::{Error, Shared};
 const LONG_ABSENCE: Duration = Duration::from_secs(20);
 const JUST_BOOTED_MS: i64 = 300_000;
 const CLOCK_POLL: Duration = Duration::from_millis(250);
-/// A restart sets the quota's period back by no more than this.
-const USAGE_INTERVAL: Duration = Duration::from_secs(600);
+/// A restart sets the quota's period back by no more than this interval. It grows with the time since the start,
+/// so that short runs count too.
+const MIN_USAGE_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_USAGE_INTERVAL: Duration = Duration::from_secs(600);
 /// What a lane and its share of the metadata take.
 const LANE_BYTES: usize = 768;
 /// Progress waits this long for an intent to be saved with. Left unsaved, it would cost an inquiry at the
@@ -75,6 +77,7 @@ pub struct Route {
     lanes: Vec<Lane>,
     /// The keys of positions whose topics are gone.
     obsolete: Vec<Vec<u8>>,
+    opened_at: Instant,
     next_span_at: Instant,
     /// Until when new spans wait for the clock to be set.
     clock_deadline: Option<Instant>,
@@ -96,6 +99,7 @@ impl Route {
             settings: front.settings.clone(),
             lanes: Vec::new(),
             obsolete: Vec::new(),
+            opened_at: Instant::now(),
             next_span_at: Instant::now(),
             clock_deadline: None,
             save_at: None,
@@ -106,6 +110,10 @@ impl Route {
             errands,
         };
         route.follow_topics()?;
+        if route.shared.table.is_damaged() {
+            warn!("route {:?}: its positions are damaged, so the backlog goes marked", route.settings.name);
+            route.lanes.iter_mut().for_each(|lane| lane.stream.doubt_position());
+        }
         Ok(route)
     }
 
@@ -169,6 +177,10 @@ impl Route {
                 self.lanes.push(Lane::new(&shared, self.index, topic.clone(), partition.clone(), position));
             }
         }
+        // Positions that filled the pool could never be saved again, so receipts get a quarter of it.
+        let share_bytes = shared.node.memory().uplink.capacity_bytes() / 4 / shared.routes.len();
+        let receipt_bytes = share_bytes / self.lanes.len().max(1);
+        self.lanes.iter_mut().for_each(|lane| lane.stream.limit_receipts(receipt_bytes));
         self.lanes.sort_by_key(|lane| !lane.has_priority);
         self.want_topics();
         Ok(())
@@ -228,7 +240,7 @@ impl Route {
     async fn work(&mut self) {
         let began = Instant::now();
         if self.due(began).is_some_and(|due| due <= began) {
-            if self.reach_centre(began).await {
+            if self.reach_centre().await {
                 self.audit().await;
                 self.inquire().await;
                 self.wait_for_clock();
@@ -260,7 +272,7 @@ impl Route {
         let delay = if !self.obsolete.is_empty() || self.lanes.iter().any(|lane| lane.stream.is_unsaved()) {
             SAVE_DELAY
         } else if self.settings.quota.is_some() {
-            USAGE_INTERVAL
+            self.opened_at.elapsed().clamp(MIN_USAGE_INTERVAL, MAX_USAGE_INTERVAL)
         } else {
             return;
         };
@@ -268,17 +280,23 @@ impl Route {
         self.save_at = Some(self.save_at.map_or(at, |earlier| earlier.min(at)));
     }
 
-    async fn reach_centre(&mut self, now: Instant) -> bool {
+    async fn reach_centre(&mut self) -> bool {
         // A broker that hung up may have restarted, and lost records.
         if self.centre.client.drop_dead_connections().await {
             self.centre.expire();
             self.lanes.iter_mut().for_each(|lane| lane.stream.doubt_receipts());
         }
-        if !self.centre.is_stale(now) {
+        if !self.centre.is_stale() {
             return true;
         }
-        let Some(absence) = self.centre.refresh().await else { return false };
+        let Some(absence) = self.centre.refresh().await else {
+            self.centre.postpone(self.allowance().retry_pause(self.centre.client.traffic_bytes()));
+            return false;
+        };
         let clock = self.shared.node.clock();
+        if clock.truth().is_none() {
+            self.centre.read_time().await;
+        }
         if absence.is_some_and(|time| time >= LONG_ABSENCE || clock.uptime_ms() < JUST_BOOTED_MS)
             && clock.truth().is_none()
             && !self.settings.clock_wait.is_zero()
@@ -329,8 +347,12 @@ impl Route {
         while written.is_ok() && changes.peek().is_some() {
             written = self.shared.table.write(changes.by_ref().take(POSITIONS_AT_ONCE)).await;
         }
-        if let Err(error) = written {
-            throttled!(Warn, "the uplink cannot save its position, and sends nothing until it can: {error}");
+        let failure = written.err().map(|error| {
+            format!("the uplink cannot save its position, and sends nothing until it can: {error}")
+        });
+        self.shared.routes[self.index].save_failure.replace(failure.clone());
+        if let Some(failure) = failure {
+            throttled!(Warn, "{failure}");
             Timer::after(DISK_PAUSE).await;
             return false;
         }

@@ -18,8 +18,8 @@ use dormouse_base::{LeaderEpoch, Offset, ProducerId};
 pub use inquiry::{Answer, Header, Question};
 use inquiry::{Finding, Inquiry};
 use leg::Leg;
-use receipts::Receipts;
 pub use receipts::Trail;
+use receipts::{MAX_RECEIPTS, RECEIPT_BYTES, Receipts};
 
 use crate::backoff::Backoff;
 use crate::position::{Destination, Intent, Kept, Position, Receipt, Ticket};
@@ -74,9 +74,12 @@ pub struct Stream {
     reigns: Rc<[LeaderEpoch]>,
     next: Offset,
     marked_below: Offset,
+    /// Where the source ended when the position was restored.
+    inherited_end: Offset,
     legs: Vec<Leg>,
     sender: Option<String>,
     receipts: Receipts,
+    max_receipts: usize,
     /// No audit is tried before this.
     audit_pause: (Option<Instant>, Backoff),
     kept: Option<Kept>,
@@ -89,21 +92,26 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Carries on from a saved position. Any batch with a ticket may have been sent a moment ago.
-    pub fn restore(position: Position, jitter: fastrand::Rng) -> Self {
+    /// Carries on from a saved position, in a source that ends at `source_end`. Any batch with a ticket may have
+    /// been sent a moment ago.
+    pub fn restore(position: Position, source_end: Offset, jitter: fastrand::Rng) -> Self {
         let mut legs: Vec<_> = position.intents.into_iter().map(Leg::new).collect();
         for leg in legs.iter_mut().filter(|leg| leg.intent.ticket.is_some()) {
             leg.saved = true;
             leg.doubt().add_stray();
+            // Otherwise a gateway that restarts often might never split the batch.
+            leg.broken_uploads = 1;
         }
         Self {
             destination: position.destination,
             reigns: Rc::default(),
             next: Offset(position.next),
             marked_below: Offset(position.marked_below),
+            inherited_end: source_end,
             legs,
             sender: position.sender,
             receipts: Receipts::restore(position.receipts),
+            max_receipts: MAX_RECEIPTS,
             audit_pause: Default::default(),
             kept: position.kept,
             marked_batches: position.marked_batches,
@@ -131,6 +139,11 @@ impl Stream {
     /// position leads an inquiry to the same conclusion.
     pub fn is_unsaved(&self) -> bool {
         self.changed
+    }
+
+    /// Keeps no more receipts than can be stored in `bytes`, but at least two.
+    pub fn limit_receipts(&mut self, bytes: usize) {
+        self.max_receipts = (bytes / RECEIPT_BYTES).clamp(2, MAX_RECEIPTS);
     }
 
     /// The position is durable.
@@ -236,14 +249,9 @@ impl Stream {
         let producer =
             leg.intent.ticket.filter(|_| is_exact).map(|ticket| (ticket.producer_id, ticket.epoch));
         if let Some(LeaderEpoch(reign)) = leg.reign {
-            self.receipts.add(Receipt {
-                partition,
-                number: 0,
-                reign,
-                offset: offset.0,
-                producer,
-                to: leg.intent.to,
-            });
+            let receipt =
+                Receipt { partition, number: 0, reign, offset: offset.0, producer, to: leg.intent.to };
+            self.receipts.add(receipt, self.max_receipts);
         }
         self.marked_batches += u64::from(leg.intent.marked);
         self.pass_over(partition);
@@ -292,9 +300,31 @@ impl Stream {
         leg.saved &= ticket.floor >= floor;
         leg.intent.marked |= inquiry.has_gap();
         match finding {
+            Finding::Nothing if leg.must_split && inquiry.is_absent_for_good() => {
+                let Intent { from, to, .. } = leg.intent;
+                leg.recut(from, from + (to - from) / 2);
+                self.span_bytes = (self.span_bytes / 2).max(MIN_SPAN_BYTES);
+            }
             Finding::Nothing => {}
-            Finding::Stored(end) => self.stored(partition, end + -1, false),
+            Finding::Stored(end) => {
+                let is_overtaken = inquiry.is_overtaken();
+                self.stored(partition, end + -1, false);
+                if is_overtaken {
+                    self.doubt_position();
+                }
+            }
             Finding::Pause(until) => leg.paused_until = Some(until),
+        }
+    }
+
+    /// The request that went [`Outcome::Unanswered`] was large. If that happens again, the link may never last for
+    /// so much, and the batch is split.
+    pub fn upload_broke(&mut self, partition: i32) {
+        let Some(leg) = self.legs.iter_mut().find(|leg| leg.intent.partition == partition) else { return };
+        leg.broken_uploads += 1;
+        if leg.broken_uploads > 1 && leg.intent.to - leg.intent.from > 1 {
+            leg.must_split = true;
+            leg.doubt().outwait_stray();
         }
     }
 

@@ -70,17 +70,28 @@ impl Stream {
         self.changed = true;
     }
 
+    /// The restored position may be behind what was delivered, so all that was backlog then goes marked.
+    pub fn doubt_position(&mut self) {
+        self.marked_below = self.marked_below.max(self.inherited_end);
+        self.legs.iter_mut().for_each(|leg| leg.intent.marked = true);
+        self.changed = true;
+    }
+
     /// Forgets the upstream topic, between spans.
     pub fn leave(&mut self) {
         (self.destination, self.receipts, self.producer) = (None, Receipts::default(), None);
         self.changed = true;
     }
 
-    /// Adds to what is kept, and returns whether nothing was.
+    /// Adds to what is kept, and returns whether nothing was. No batch goes until that is on disk.
     pub fn keep(&mut self, more: Kept) -> bool {
-        self.changed = true;
         let old = self.kept.unwrap_or(more);
-        self.kept.replace(Kept { from: old.from.min(more.from), to: old.to.max(more.to), ..more }).is_none()
+        let all = Some(Kept { from: old.from.min(more.from), to: old.to.max(more.to), ..more });
+        if self.kept != all {
+            self.changed = true;
+            self.legs.iter_mut().for_each(|leg| leg.saved = false);
+        }
+        std::mem::replace(&mut self.kept, all).is_none()
     }
 
     pub fn release(&mut self) -> Option<Kept> {

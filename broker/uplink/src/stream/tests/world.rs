@@ -34,9 +34,11 @@ pub struct World {
     pub faults: Faults,
     pub elapsed: Duration,
     pub topic_id: Uuid,
+    /// The link breaks during any larger batch.
+    pub max_upload_records: usize,
     /// The upstream partition of each source record, and its age when its span begins.
     source: Vec<(i32, i64)>,
-    disk: Vec<u8>,
+    pub disk: Vec<u8>,
     /// The leader epochs in the gateway's metadata.
     reigns: Rc<[LeaderEpoch]>,
     /// Requests still on their way, with the time at which they arrive.
@@ -61,11 +63,12 @@ impl World {
         });
         let mut world = Self {
             source: source.collect(),
-            stream: Stream::restore(Position::default(), rng.fork()),
+            stream: Stream::restore(Position::default(), Offset(records as i64), rng.fork()),
             centre: (0..partitions).map(|_| Partition::default()).collect(),
             faults,
             elapsed: Duration::ZERO,
             topic_id: Uuid::nil(),
+            max_upload_records: usize::MAX,
             disk: encode(&Position::default()),
             reigns: Rc::default(),
             strays: Vec::new(),
@@ -104,7 +107,8 @@ impl World {
     }
 
     pub fn reboot(&mut self) {
-        self.stream = Stream::restore(decode(&self.disk).unwrap(), self.rng.fork());
+        let end = Offset(self.source.len() as i64);
+        self.stream = Stream::restore(decode(&self.disk).unwrap(), end, self.rng.fork());
         self.refresh();
     }
 
@@ -206,7 +210,7 @@ impl World {
         let (at, batch) = (intent.partition as usize, self.batch(intent));
         if self.fault(5) {
             return Outcome::NotStored;
-        } else if self.fault(10) {
+        } else if self.fault(10) || batch.records.len() > self.max_upload_records {
             return Outcome::Unanswered;
         } else if self.fault(15) {
             self.strays.push((self.elapsed + STRAY_LIFE.mul_f64(self.rng.f64()), at, batch));
@@ -266,6 +270,9 @@ impl World {
             Need::Send => {
                 let outcome = self.send(&intent);
                 self.stream.sent(intent.partition, outcome, now);
+                if outcome == Outcome::Unanswered && self.batch(&intent).records.len() > 2 {
+                    self.stream.upload_broke(intent.partition);
+                }
             }
             Need::Ask(_) if self.fault(5) || self.reigns[at].0 != self.centre[at].leader_epoch => {
                 self.stream.failed(intent.partition, now);
