@@ -177,7 +177,7 @@ impl Store {
     }
 
     fn tail_target_bytes(&self) -> usize {
-        self.limits.tail_bytes / if self.is_shedding { 4 } else { 2 }
+        self.limits.tail_bytes / if self.is_shedding { 12 } else { 2 }
     }
 
     /// Spills the tails that fill a block, and the largest others while memory is short. The metadata stays in its
