@@ -173,7 +173,7 @@ fn a_forgotten_session_costs_only_the_readings_in_doubt() {
     sure.receive(&gateway.reply(&mut link), 0).unwrap();
 
     let crowd = gateway.run(gateway.node.topic_or_create("crowd")).unwrap();
-    for id in 1_000_000..1_005_000 {
+    for id in (1 << 40..).take(5_000) {
         let mut batch = BatchBuilder::new();
         batch.push(0, None, None, &[]);
         let batch =
@@ -254,6 +254,7 @@ fn a_device_cannot_work_out_a_seal_from_its_own_tickets() {
         other => panic!("{other:?}"),
     };
     // Four ids in a row from a multiple of four cancel out, and so would any checksums of them.
+    while granted("d")[8] % 4 != 3 {}
     let [a, b, c, victim] = ["d", "d", "d", "victim"].map(granted);
     let ticket = Ticket(std::array::from_fn(|at| a[at] ^ b[at] ^ c[at]));
     assert_eq!(ticket.0[..14], victim[..14], "it names the victim's session");
