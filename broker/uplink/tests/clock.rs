@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dormouse_base::{Clock, Offset, SimTime, UNSET_CLOCK_HEADER};
@@ -9,7 +10,7 @@ use dormouse_harness::{Link, PATIENCE};
 use dormouse_net::Listener;
 use dormouse_node::{Config, Node};
 use dormouse_records::{BatchBuilder, Batches, Codec};
-use dormouse_storage::SimDisk;
+use dormouse_storage::{Disk, SimDisk};
 use dormouse_uplink::{Monitor, Uplink};
 use smol::{LocalExecutor, Task, Timer};
 
@@ -21,6 +22,7 @@ type Executor = Rc<LocalExecutor<'static>>;
 /// One boot of the gateway's machine.
 struct Boot {
     time: Rc<SimTime>,
+    files: Arc<dyn Disk>,
     node: Node,
     monitor: Monitor,
     uplink: Task<()>,
@@ -30,11 +32,18 @@ impl Boot {
     async fn new(number: u32, disk: &SimDisk, link: &Link, clock_wait: &str, executor: &Executor) -> Self {
         let time = Rc::new(SimTime { boot: number, booted_ms: Cell::new(STALE_MS), ..SimTime::default() });
         let config = Config { mirrored: true, clock: Clock::new(time.clone()), ..Config::default() };
-        let node = Node::open(disk.mount(), config, executor).await.unwrap();
+        let files = disk.mount();
+        let node = Node::open(files.clone(), config, executor).await.unwrap();
         let route = format!(r#"{{"upstream": "{}", "clock-wait": "{clock_wait}"}}"#, link.address());
         let uplink = Uplink::open(node.clone(), vec![serde_json::from_str(&route).unwrap()]).await.unwrap();
         let monitor = uplink.monitor();
-        Self { time, node, monitor, uplink: executor.spawn(async { panic!("{:?}", uplink.run().await) }) }
+        Self {
+            time,
+            files,
+            node,
+            monitor,
+            uplink: executor.spawn(async { panic!("{:?}", uplink.run().await) }),
+        }
     }
 
     /// Writes a reading as the bridge does, with the gateway's time unless the device has its own.
@@ -53,6 +62,13 @@ impl Boot {
     fn set_clock(&self, booted_ms: i64) {
         self.time.booted_ms.set(booted_ms);
         self.time.is_synchronised.set(true);
+    }
+
+    /// Looks for its key, behind that key's length. Not any write will do, since a start makes a checkpoint.
+    fn has_journalled_a_correction(&self) -> bool {
+        let mut journal = vec![0; 256 << 10];
+        self.files.open("journal").unwrap().read_at(&mut journal, 0).unwrap();
+        memchr::memmem::find(&journal, b"\x0aclock").is_some()
     }
 
     async fn lose_power(self, disk: &SimDisk) {
@@ -114,9 +130,8 @@ fn readings_reach_the_centre_with_the_right_time_or_a_mark() {
         // The clock is set, but the link does not come back before the power goes.
         let boot = Boot::new(2, &disk, &link, "1h", &executor).await;
         boot.take_reading(HOUR_MS, None).await;
-        let written_bytes = disk.written_bytes();
         boot.set_clock(second_ms);
-        until(async || disk.written_bytes() > written_bytes).await;
+        until(async || boot.has_journalled_a_correction()).await;
         boot.take_reading(2 * HOUR_MS, None).await;
         boot.lose_power(&disk).await;
 
