@@ -168,7 +168,7 @@ fn a_failed_flush_acknowledges_nothing_and_stops_the_node() {
     let disk = SimDisk::new(1);
     with_node(&disk, Config::default(), async |node| {
         let partition = partition(node).await;
-        disk.fail_next_flush();
+        disk.fail_next_flush_of("journal");
         for _ in 0..2 {
             assert!(matches!(store(node, &partition, batch(b"lost", None)).await, Err(Error::Storage(_))));
         }

@@ -25,7 +25,7 @@ struct State {
     /// Handles from an earlier mount fail, as their process is gone.
     mount: u64,
     operations_left: Option<u64>,
-    fail_next_flush: bool,
+    fail_next_flush: Option<&'static str>,
     unflushable: Option<&'static str>,
     capacity_bytes: u64,
     written_bytes: u64,
@@ -48,7 +48,7 @@ impl SimDisk {
             flushed_names: BTreeMap::new(),
             mount: 0,
             operations_left: None,
-            fail_next_flush: false,
+            fail_next_flush: None,
             unflushable: None,
             capacity_bytes: u64::MAX,
             written_bytes: 0,
@@ -75,12 +75,13 @@ impl SimDisk {
     /// Calls off any failure, and keeps the cache: it was the process that died, not the power.
     pub fn repair(&self) {
         let mut state = self.state();
-        (state.operations_left, state.fail_next_flush) = (None, false);
+        (state.operations_left, state.fail_next_flush) = (None, None);
     }
 
-    /// Fails the next flush of a file as Linux does: its writes stay in the cache but will never reach the medium.
-    pub fn fail_next_flush(&self) {
-        self.state().fail_next_flush = true;
+    /// Fails the next flush of a file whose name holds `part`, as Linux does: its writes stay in the cache but will
+    /// never reach the medium.
+    pub fn fail_next_flush_of(&self, part: &'static str) {
+        self.state().fail_next_flush = Some(part);
     }
 
     /// Makes flushing do nothing for files whose names hold `part`, to show that a test would notice.
@@ -120,7 +121,7 @@ impl SimDisk {
                 *inode = Inode::default();
             }
         }
-        (state.mount, state.operations_left, state.fail_next_flush) = (state.mount + 1, None, false);
+        (state.mount, state.operations_left, state.fail_next_flush) = (state.mount + 1, None, None);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -267,7 +268,7 @@ impl File for Handle {
     fn flush(&self) -> io::Result<()> {
         let state = &mut *self.mount.operate()?;
         let inode = &mut state.inodes[self.inode];
-        if std::mem::take(&mut state.fail_next_flush) {
+        if state.fail_next_flush.take_if(|part| self.name.contains(*part)).is_some() {
             inode.dirty_pages.clear();
             return Err(io::Error::other("the simulated flush has failed"));
         }

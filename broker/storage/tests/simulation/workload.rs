@@ -98,7 +98,7 @@ impl Run {
         let failing_flush_step = self.random.u64(..8 * MAX_STEPS);
         for step in 0..MAX_STEPS {
             if step == failing_flush_step {
-                self.disk.fail_next_flush();
+                self.disk.fail_next_flush_of("");
             }
             life.storage.store.set_uptime(Duration::from_millis(100 * step));
             self.step(&mut life, counts)?;

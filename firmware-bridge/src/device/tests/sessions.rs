@@ -195,7 +195,7 @@ fn a_forgotten_session_costs_only_the_readings_in_doubt() {
 fn a_gateway_that_cannot_flush_says_wait() {
     let mut gateway = Gateway::new();
     let (mut device, mut link, frame) = with_one_in_flight(&gateway);
-    gateway.disk.fail_next_flush();
+    gateway.disk.fail_next_flush_of("journal");
     assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Wait { ms: 5000 });
     gateway.cut_power();
     assert_eq!(carry_on(&gateway, &mut device), 0);
