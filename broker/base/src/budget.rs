@@ -35,6 +35,13 @@ struct Pool {
     released: Event,
 }
 
+impl Pool {
+    /// What is free, but for the reserve.
+    fn spare_bytes(&self) -> usize {
+        self.free_bytes.get().saturating_sub(self.reserve_bytes)
+    }
+}
+
 /// Bytes taken from a [`Budget`]. Dropping it gives them back.
 #[derive(Debug)]
 #[must_use = "the bytes return to the budget as soon as this is dropped"]
@@ -68,7 +75,7 @@ impl Budget {
 
     /// What is not taken now.
     pub fn free_bytes(&self) -> usize {
-        self.0.free_bytes.get().saturating_sub(self.0.reserve_bytes)
+        self.0.spare_bytes()
     }
 
     /// Whether any task waits for bytes. One that holds some for a stalled peer should then give up.
@@ -137,8 +144,7 @@ impl Grant {
     /// Holds exactly `bytes` from now on, if that many can be had without waiting.
     #[must_use = "when it fails, the grant is as it was"]
     pub fn try_resize(&mut self, bytes: usize) -> bool {
-        let spare_bytes = self.pool.free_bytes.get().saturating_sub(self.pool.reserve_bytes);
-        bytes <= self.bytes + spare_bytes && self.try_resize_with_reserve(bytes)
+        bytes <= self.bytes + self.pool.spare_bytes() && self.try_resize_with_reserve(bytes)
     }
 
     /// Like [`try_resize`](Self::try_resize), for the gateway's own state, which peers must not crowd out.
