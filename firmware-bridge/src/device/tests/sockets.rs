@@ -106,32 +106,33 @@ fn datagrams_carry_plain_and_sealed_readings_in_bursts() {
     assert!(gateway.counts(TOPIC).into_iter().eq(0..6000));
 }
 
-#[test]
-fn more_datagram_devices_than_memory_holds_all_get_through() {
+/// Forty devices that `join` makes send three readings each, with memory for only a few of them.
+fn all_get_through_in_little_memory<D: FnMut(u32) + 'static>(join: fn(SocketAddr, &'static str) -> D) {
     let gateway = Gateway::new();
     let pool = &gateway.node.memory().sessions;
     let _taken = pool.try_take(room_bytes(pool) - 16_000).unwrap();
     let (address, network) = listen(None);
     gateway.serve(network, move || {
-        let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
-        let mut devices: Vec<_> = names.iter().map(|name| UdpDevice::connect(address, name, TOPIC)).collect();
-        (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
+        let mut devices: Vec<_> = (0..40).map(|index| join(address, format!("d{index}").leak())).collect();
+        (0..120).for_each(|count| devices[count as usize % 40](count));
     });
     assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
 }
 
 #[test]
-fn more_connections_than_memory_holds_take_turns() {
-    let gateway = Gateway::new();
-    let pool = &gateway.node.memory().sessions;
-    let _taken = pool.try_take(room_bytes(pool) - 16_000).unwrap();
-    let (address, network) = listen(None);
-    gateway.serve(network, move || {
-        let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
-        let mut devices: Vec<_> = names.iter().map(|name| TcpDevice::connect(address, name, TOPIC)).collect();
-        (0..120).for_each(|count| devices[count as usize % 40].send(&whole(count)).unwrap());
+fn more_datagram_devices_than_memory_holds_all_get_through() {
+    all_get_through_in_little_memory(|address, name| {
+        let mut device = UdpDevice::connect(address, name, TOPIC);
+        move |count| device.send(&whole(count)).unwrap()
     });
-    assert!(gateway.counts(TOPIC).into_iter().eq(0..120));
+}
+
+#[test]
+fn more_connections_than_memory_holds_take_turns() {
+    all_get_through_in_little_memory(|address, name| {
+        let mut device = TcpDevice::connect(address, name, TOPIC);
+        move |count| device.send(&whole(count)).unwrap()
+    });
 }
 
 /// The part of their pool that 10,000 devices would take, judging by the hundred that `join` makes.
