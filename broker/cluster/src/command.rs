@@ -4,7 +4,7 @@ use dormouse_base::{LogId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Metadata, TopicSettings};
+use crate::{Metadata, SettingChanges, TopicSettings};
 
 const VERSION: u8 = 1;
 
@@ -42,6 +42,24 @@ pub enum Command {
         log: LogId,
         /// One of its in-sync replicas.
         leader: Option<NodeId>,
+    },
+    /// Changes some of a topic's settings, and leaves the others as they are.
+    AlterTopic {
+        /// The topic's id.
+        id: Uuid,
+        /// What to set, and what to return to its default.
+        changes: SettingChanges,
+    },
+    /// Gives a topic more partitions.
+    AddPartitions {
+        /// The topic's id.
+        id: Uuid,
+        /// The number of the first new partition, which is how many the topic has.
+        first_index: usize,
+        /// The log of that partition. The others follow.
+        first_log: LogId,
+        /// The replicas of each new partition, leader first.
+        replicas: Vec<Vec<NodeId>>,
     },
 }
 

@@ -37,7 +37,7 @@ pub struct TopicMetadata {
     pub id: Uuid,
     /// Whether it holds the gateway's own state.
     pub is_internal: bool,
-    /// What its creator set.
+    /// What was set for it.
     pub settings: TopicSettings,
     /// Its partitions, in order.
     pub partitions: Vec<Leadership>,
@@ -65,7 +65,7 @@ pub enum Effect {
     None,
     /// Every topic.
     AllTopics,
-    /// One topic, which is new or has a new leader.
+    /// One topic, which is new, or has new settings, partitions or leaders.
     Topic(String),
     /// This topic is gone.
     Deleted(String, TopicMetadata),
@@ -88,6 +88,9 @@ pub enum Refusal {
     /// A topic needs a partition.
     #[error("a topic needs at least one partition")]
     NoPartitions,
+    /// A topic can only gain partitions.
+    #[error("the topic has {0} partitions, and that number can only be raised")]
+    NotMorePartitions(usize),
     /// There would be too many.
     #[error("a gateway holds at most {MAX_TOPICS} topics and {MAX_PARTITIONS} partitions")]
     Limit,
@@ -113,19 +116,58 @@ impl Metadata {
     /// Checks that a user's topic could be made.
     pub fn check_new_topic(&self, name: &str, partition_count: usize) -> Result<(), Refusal> {
         Self::check_name(name)?;
-        let counts =
-            self.topics.values().filter(|topic| !topic.is_internal).map(|topic| topic.partitions.len());
         if self.topics.contains_key(name) {
             Err(Refusal::Exists)
         } else if partition_count == 0 {
             Err(Refusal::NoPartitions)
-        } else if counts.clone().count() >= MAX_TOPICS
-            || partition_count > MAX_PARTITIONS.saturating_sub(counts.sum())
-        {
+        } else if self.users_topics().count() >= MAX_TOPICS {
             Err(Refusal::Limit)
         } else {
-            Ok(())
+            self.check_room(partition_count)
         }
+    }
+
+    /// Checks that a user's topic could grow to `partition_count`, and returns how many partitions it has.
+    pub fn check_growth(&self, id: Uuid, partition_count: usize) -> Result<usize, Refusal> {
+        let present =
+            self.users_topics().find(|topic| topic.id == id).ok_or(Refusal::Unknown)?.partitions.len();
+        if partition_count <= present {
+            return Err(Refusal::NotMorePartitions(present));
+        }
+        self.check_room(partition_count - present).map(|()| present)
+    }
+
+    fn check_room(&self, new_partitions: usize) -> Result<(), Refusal> {
+        let present = self.users_topics().map(|topic| topic.partitions.len()).sum();
+        if new_partitions > MAX_PARTITIONS.saturating_sub(present) { Err(Refusal::Limit) } else { Ok(()) }
+    }
+
+    fn users_topics(&self) -> impl Iterator<Item = &TopicMetadata> {
+        self.topics.values().filter(|topic| !topic.is_internal)
+    }
+
+    fn topic_mut(&mut self, id: Uuid) -> Result<(&String, &mut TopicMetadata), Refusal> {
+        self.topics.iter_mut().find(|(_, topic)| topic.id == id).ok_or(Refusal::Unknown)
+    }
+
+    /// Gives out logs from `first_log` on, one for each set of replicas.
+    fn new_partitions(
+        &mut self,
+        first_log: LogId,
+        replicas: Vec<Vec<NodeId>>,
+    ) -> Result<Vec<Leadership>, Refusal> {
+        if first_log <= self.last_log {
+            return Err(Refusal::Stale);
+        }
+        self.last_log = LogId(first_log.0 + replicas.len() as u64 - 1);
+        let partitions = replicas.into_iter().zip(first_log.0..).map(|(replicas, log)| Leadership {
+            log: LogId(log),
+            leader: replicas.first().copied(),
+            epoch: LeaderEpoch(0),
+            in_sync: replicas.clone(),
+            replicas,
+        });
+        Ok(partitions.collect())
     }
 
     /// Applies a committed command.
@@ -139,27 +181,30 @@ impl Metadata {
                 if !is_internal {
                     self.check_new_topic(&name, replicas.len())?;
                 }
-                if first_log <= self.last_log || self.topics.contains_key(&name) {
+                if self.topics.contains_key(&name) {
                     return Err(Refusal::Stale);
                 }
-                self.last_log = LogId(first_log.0 + replicas.len() as u64 - 1);
-                let partitions = replicas.into_iter().zip(first_log.0..).map(|(replicas, log)| Leadership {
-                    log: LogId(log),
-                    leader: replicas.first().copied(),
-                    epoch: LeaderEpoch(0),
-                    in_sync: replicas.clone(),
-                    replicas,
-                });
-                self.topics.insert(
-                    name.clone(),
-                    TopicMetadata { id, is_internal, settings, partitions: partitions.collect() },
-                );
+                let partitions = self.new_partitions(first_log, replicas)?;
+                self.topics.insert(name.clone(), TopicMetadata { id, is_internal, settings, partitions });
                 Ok(Effect::Topic(name))
             }
+            Command::AlterTopic { id, changes } => {
+                let (name, topic) = self.topic_mut(id)?;
+                topic.settings = topic.settings.with(&changes)?;
+                Ok(Effect::Topic(name.clone()))
+            }
+            Command::AddPartitions { id, first_index, first_log, replicas } => {
+                if self.check_growth(id, first_index + replicas.len())? != first_index {
+                    return Err(Refusal::Stale);
+                }
+                let partitions = self.new_partitions(first_log, replicas)?;
+                let (name, topic) = self.topic_mut(id)?;
+                topic.partitions.extend(partitions);
+                Ok(Effect::Topic(name.clone()))
+            }
             Command::DeleteTopic(id) => {
-                let name = self.topics.iter().find(|(_, topic)| topic.id == id).map(|(name, _)| name.clone());
-                let (name, topic) =
-                    name.and_then(|name| self.topics.remove_entry(&name)).ok_or(Refusal::Unknown)?;
+                let name = self.topic_mut(id)?.0.clone();
+                let (name, topic) = self.topics.remove_entry(&name).ok_or(Refusal::Unknown)?;
                 Ok(Effect::Deleted(name, topic))
             }
             Command::ReserveProducerIds(end) if end <= self.next_producer_id => Err(Refusal::Stale),
@@ -206,6 +251,11 @@ mod tests {
         }
     }
 
+    fn grow(first_index: usize, first_log: u64, partitions: usize) -> Command {
+        let replicas = vec![vec![NodeId(1)]; partitions];
+        Command::AddPartitions { id: Uuid::from_u128(1), first_index, first_log: LogId(first_log), replicas }
+    }
+
     #[test]
     fn a_refused_command_changes_nothing() {
         let mut metadata = Metadata::default();
@@ -218,6 +268,10 @@ mod tests {
             (create("b", 3, 0), Refusal::NoPartitions),
             (create("b", 3, MAX_PARTITIONS - 1), Refusal::Limit),
             (create("b", 2, 1), Refusal::Stale),
+            (grow(1, 3, 1), Refusal::NotMorePartitions(2)),
+            (grow(3, 3, 1), Refusal::Stale),
+            (grow(2, 2, 1), Refusal::Stale),
+            (grow(2, 3, MAX_PARTITIONS - 1), Refusal::Limit),
             (Command::DeleteTopic(Uuid::nil()), Refusal::Unknown),
             (Command::Elect { log: LogId(1), leader: Some(NodeId(2)) }, Refusal::Stale),
         ] {

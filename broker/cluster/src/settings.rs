@@ -48,7 +48,22 @@ const SETTINGS: &[(&str, &str, Values)] = &[
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicSettings(BTreeMap<String, String>);
 
+/// New values for some settings. `None` stands for the default.
+pub type SettingChanges = Vec<(String, Option<String>)>;
+
 impl TopicSettings {
+    /// These settings after `changes`, unless one of those is not honoured.
+    pub fn with(&self, changes: &SettingChanges) -> Result<Self, Refusal> {
+        let mut settings = self.clone();
+        for (name, value) in changes {
+            match value {
+                Some(value) => settings.set(name, value)?,
+                None => drop(settings.0.remove(name)),
+            }
+        }
+        Ok(settings)
+    }
+
     /// Sets one, unless it is not a setting that is honoured.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Refusal> {
         let refuse = |reason: String| Refusal::Setting(format!("the topic setting {name:.64?} {reason}"));

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use dormouse_base::{LogId, Offset, ProducerId};
-use dormouse_cluster::{Command, Effect, Metadata, Refusal, TopicMetadata, TopicSettings};
+use dormouse_cluster::{
+    Command, Effect, Leadership, Metadata, Refusal, SettingChanges, TopicMetadata, TopicSettings,
+};
 use dormouse_records::{BatchBuilder, Codec};
 use dormouse_storage::Span;
 use uuid::Uuid;
@@ -50,9 +52,43 @@ impl Node {
         .await
     }
 
+    /// Changes some of a topic's settings. Records that it holds already follow the new ones too.
+    pub async fn alter_topic(&self, topic: &Topic, changes: SettingChanges) -> Result<(), Error> {
+        let id = topic.id();
+        topic.settings().with(&changes)?;
+        self.change(async move |node| {
+            node.propose(Command::AlterTopic { id, changes }).await?;
+            // Were the journal's one copy damaged, the old settings could delete what the new ones keep.
+            node.store_mut().request_checkpoint();
+            Ok(())
+        })
+        .await
+    }
+
+    /// Checks that a topic could grow to `partition_count`.
+    pub fn check_growth(&self, topic: &Topic, partition_count: usize) -> Result<(), Error> {
+        Ok(self.0.metadata.borrow().check_growth(topic.id(), partition_count).map(drop)?)
+    }
+
+    /// Adds empty partitions to a topic until it has `partition_count`.
+    pub async fn add_partitions(&self, topic: &Topic, partition_count: usize) -> Result<(), Error> {
+        let id = topic.id();
+        self.change(async move |node| {
+            let first_index = node.0.metadata.borrow().check_growth(id, partition_count)?;
+            let (first_log, replicas) =
+                (node.next_log(), vec![vec![node.id()]; partition_count - first_index]);
+            node.propose(Command::AddPartitions { id, first_index, first_log, replicas }).await?;
+            node.store_mut().request_checkpoint();
+            Ok(())
+        })
+        .await
+    }
+
     /// Deletes a topic and its records. Unless `force` is set, none of them may be owed upstream.
     pub async fn delete_topic(&self, topic: Topic, force: bool) -> Result<(), Error> {
         self.change(async move |node| {
+            // It may have gained partitions since the caller looked it up.
+            let topic = node.topic(topic.name()).filter(|now| now.id() == topic.id()).unwrap_or(topic);
             let owed = topic
                 .partitions()
                 .iter()
@@ -162,9 +198,7 @@ impl Node {
         settings: TopicSettings,
         is_internal: bool,
     ) -> Result<Topic, Error> {
-        // Storage can know of logs that the metadata has lost, and their records must not show in a new topic.
-        let last_log = self.store().logs().fold(self.0.metadata.borrow().last_log, LogId::max);
-        let (first_log, replicas) = (LogId(last_log.0 + 1), vec![vec![self.id()]; partition_count]);
+        let (first_log, replicas) = (self.next_log(), vec![vec![self.id()]; partition_count]);
         self.propose(Command::CreateTopic {
             name: name.to_owned(),
             id: Uuid::new_v4(),
@@ -177,6 +211,11 @@ impl Node {
         // All of the topic's records depend on that command. The journal has one copy of it, and a checkpoint two.
         self.store_mut().request_checkpoint();
         self.0.topics.borrow().get(name).cloned().ok_or(Error::Deleted)
+    }
+
+    fn next_log(&self) -> LogId {
+        // Storage can know of logs that the metadata has lost, and their records must not show in a new partition.
+        LogId(self.store().logs().fold(self.0.metadata.borrow().last_log, LogId::max).0 + 1)
     }
 
     async fn propose(&self, command: Command) -> Result<(), Error> {
@@ -224,23 +263,24 @@ impl Node {
         Ok(())
     }
 
+    /// Replaces a topic's handle. The handles of its partitions stay.
     fn update_topic(&self, name: &str, metadata: &TopicMetadata) {
-        let mut topics = self.0.topics.borrow_mut();
-        let topic = topics.entry(name.into()).or_insert_with_key(|name| self.new_topic(name, metadata));
-        for (partition, leadership) in topic.partitions().iter().zip(&metadata.partitions) {
+        let TopicMetadata { id, is_internal, settings, partitions } = metadata;
+        let (name, own_settings) = (Rc::<str>::from(name), (!is_internal).then_some(settings));
+        let update = |(index, leadership): (i32, &Leadership)| {
+            let new = || {
+                let is_mirrored = self.0.config.mirrored;
+                Partition::new(name.clone(), index, self.id(), leadership.clone(), own_settings, is_mirrored)
+            };
+            let partition = self.0.partitions.borrow_mut().entry(leadership.log).or_insert_with(new).clone();
+            partition.set_settings(settings);
             partition.set_leadership(leadership);
             partition.advance(self.store().span(leadership.log));
-            self.0.partitions.borrow_mut().insert(leadership.log, partition.clone());
-        }
-    }
-
-    fn new_topic(&self, name: &Rc<str>, metadata: &TopicMetadata) -> Topic {
-        let TopicMetadata { id, is_internal, settings, partitions } = metadata.clone();
-        let own_settings = (!is_internal).then_some(&settings);
-        let new_partition = |(index, leadership)| {
-            Partition::new(name.clone(), index, self.id(), leadership, own_settings, self.0.config.mirrored)
+            partition
         };
-        let partitions = (0..).zip(partitions).map(new_partition).collect();
-        Topic(Rc::new(TopicState { name: name.clone(), id, is_internal, settings, partitions }))
+        let partitions = (0..).zip(partitions).map(update).collect();
+        let (id, is_internal, settings) = (*id, *is_internal, settings.clone());
+        let topic = TopicState { name: name.clone(), id, is_internal, settings, partitions };
+        self.0.topics.borrow_mut().insert(name, Topic(Rc::new(topic)));
     }
 }

@@ -217,7 +217,7 @@ impl Node {
         self.0.topics.borrow().get(name).filter(|topic| !topic.0.is_internal).cloned()
     }
 
-    /// Completes when a topic is made or deleted, or has a new leader.
+    /// Completes when a topic is made or deleted, or has new settings, partitions or leaders.
     pub fn topics_changed(&self) -> EventListener {
         self.0.topics_changed.listen()
     }

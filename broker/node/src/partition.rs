@@ -12,7 +12,8 @@ use uuid::Uuid;
 
 use crate::Error;
 
-/// A topic. A new one of the same name is another topic.
+/// A topic as it was when it was looked up: for later settings and partitions, look it up again.
+/// A new one of the same name is another topic.
 #[derive(Clone, Debug)]
 pub struct Topic(pub(crate) Rc<TopicState>);
 
@@ -62,7 +63,7 @@ struct PartitionState {
     index: i32,
     node: NodeId,
     /// What its settings allow to be deleted, were nothing owed upstream.
-    retention: Retention,
+    retention: Cell<Retention>,
     is_internal: bool,
     leadership: RefCell<Leadership>,
     start: Cell<Offset>,
@@ -85,21 +86,11 @@ impl Partition {
         settings: Option<&TopicSettings>,
         is_mirrored: bool,
     ) -> Self {
-        let retention = settings.map_or(Retention::KEEP, |settings| Retention {
-            max_age: settings.max_age(),
-            max_bytes: settings.max_bytes(),
-            max_segment_bytes: settings.max_segment_bytes(),
-            compaction: settings.compaction(),
-            pinned_from: Offset(i64::MAX),
-            expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
-            copied_before: Offset(0),
-            has_priority: false,
-        });
         Self(Rc::new(PartitionState {
             topic,
             index,
             node,
-            retention,
+            retention: Cell::new(settings.map_or(Retention::KEEP, retention_of)),
             is_internal: settings.is_none(),
             leadership: RefCell::new(leadership),
             start: Cell::default(),
@@ -174,11 +165,11 @@ impl Partition {
     }
 
     pub(crate) fn is_compacted(&self) -> bool {
-        self.0.retention.compaction.is_some()
+        self.0.retention.get().compaction.is_some()
     }
 
     pub(crate) fn retention(&self) -> Retention {
-        let own = self.0.retention;
+        let own = self.0.retention.get();
         let Some(mirrored) = self.0.mirrored.get() else { return own };
         // A compacted topic is state: its oldest records may be the only ones of their keys.
         let expendable = if self.is_compacted() { Offset(0) } else { mirrored };
@@ -205,6 +196,12 @@ impl Partition {
         self.notify();
     }
 
+    pub(crate) fn set_settings(&self, settings: &TopicSettings) {
+        if !self.is_internal() {
+            self.0.retention.set(retention_of(settings));
+        }
+    }
+
     pub(crate) fn mark_deleted(&self) {
         self.0.is_deleted.set(true);
         self.notify();
@@ -223,5 +220,18 @@ impl Partition {
         appenders.drain(..).for_each(Waker::wake);
         appenders.shrink_to(8);
         self.0.changed.notify(usize::MAX);
+    }
+}
+
+fn retention_of(settings: &TopicSettings) -> Retention {
+    Retention {
+        max_age: settings.max_age(),
+        max_bytes: settings.max_bytes(),
+        max_segment_bytes: settings.max_segment_bytes(),
+        compaction: settings.compaction(),
+        pinned_from: Offset(i64::MAX),
+        expendable_before: Offset(if settings.drops_when_full() { i64::MAX } else { 0 }),
+        copied_before: Offset(0),
+        has_priority: false,
     }
 }

@@ -58,6 +58,29 @@ impl Node {
         Ok(None)
     }
 
+    /// Like [`find_by_time`](Self::find_by_time), for the highest timestamp that any record has.
+    pub async fn find_latest(
+        &self,
+        partition: &Partition,
+    ) -> Result<Option<(Offset, i64, LeaderEpoch)>, Error> {
+        let mut high = self.store().max_timestamp_ms(partition.log());
+        // The first guess is right unless its record is deleted or not yet acknowledged.
+        let (mut latest, mut low, mut guess) = (None, -1, high);
+        while low < high {
+            match self.find_by_time(partition, guess).await? {
+                Some(found) => (latest, low) = (Some(found), found.1),
+                None => high = guess - 1,
+            }
+            guess = (low.saturating_add(1)).midpoint(high);
+        }
+        Ok(latest)
+    }
+
+    /// The size of this node's copy of the partition.
+    pub fn stored_bytes(&self, partition: &Partition) -> u64 {
+        self.store().stored_bytes(partition.log())
+    }
+
     /// The offset that the partition's next record gets. It is ahead of the high watermark while a flush is due.
     pub fn log_end(&self, partition: &Partition) -> Offset {
         self.store().span(partition.log()).end

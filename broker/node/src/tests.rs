@@ -341,6 +341,63 @@ fn records_expire_by_running_time_unless_they_are_owed() {
     });
 }
 
+fn changes(pairs: &[(&str, Option<&str>)]) -> crate::SettingChanges {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.map(String::from))).collect()
+}
+
+#[test]
+fn records_follow_changed_settings_and_new_partitions_last_through_a_restart() {
+    let disk = SimDisk::new(1);
+    let first_offset = async |node: &Node, partition: &Partition| {
+        let batches = node.read(partition, partition.start(), 1 << 20).await.unwrap();
+        Batches::new(&batches).find(|batch| batch.header().record_count > 0).unwrap().base_offset().0
+    };
+    with_node(&disk, Config::default(), async |node| {
+        let topic = topic_with(node, "readings", &[("retention.ms", "-1"), ("segment.ms", "1")]).await;
+        let held = &topic.partitions()[0];
+        for value in [b"old", b"new"] {
+            store(node, held, batch(value, None)).await.unwrap();
+        }
+        node.add_partitions(&topic, 3).await.unwrap();
+        assert!(node.add_partitions(&topic, 3).await.is_err());
+        store(node, &node.topic("readings").unwrap().partitions()[2], batch(b"third", None)).await.unwrap();
+
+        assert!(node.alter_topic(&topic, changes(&[("cleanup.policy", Some("never"))])).await.is_err());
+        node.alter_topic(&topic, changes(&[("cleanup.policy", Some("compact"))])).await.unwrap();
+        for _ in 0..3_000 {
+            if first_offset(node, held).await == 0 {
+                Timer::after(Duration::from_millis(10)).await;
+            }
+        }
+        assert_eq!(first_offset(node, held).await, 1);
+        // Pinned, so that nothing expires before the restart.
+        node.topic("readings").unwrap().partitions().iter().for_each(|it| it.set_mirrored(Offset(0)));
+        let expiring = changes(&[("cleanup.policy", None), ("retention.ms", Some("1"))]);
+        node.alter_topic(&topic, expiring).await.unwrap();
+    });
+    with_node(&disk, Config::default(), async |node| {
+        let topic = node.topic("readings").unwrap();
+        let ends: Vec<_> = topic.partitions().iter().map(|partition| partition.high_watermark().0).collect();
+        assert_eq!(ends, [2, 0, 1]);
+        until(|| topic.partitions().iter().all(|it| it.start() == it.high_watermark())).await;
+    });
+}
+
+#[test]
+fn the_latest_timestamp_is_that_of_a_record_that_can_be_read() {
+    with_node(&SimDisk::new(1), Config::default(), async |node| {
+        let partition = partition(node).await;
+        let latest = async || node.find_latest(&partition).await.unwrap().map(|found| (found.0.0, found.1));
+        assert_eq!(latest().await, None);
+        let mut batch = BatchBuilder::new();
+        [i64::MAX, 0, 70, 70, 69].into_iter().for_each(|time| batch.push(time, None, None, &[]));
+        store(node, &partition, batch.finish(Codec::None, None)).await.unwrap();
+        assert_eq!(latest().await, Some((0, i64::MAX)));
+        node.delete_records(&partition, Offset(1), false).unwrap();
+        assert_eq!(latest().await, Some((2, 70)));
+    });
+}
+
 #[test]
 fn an_idle_node_writes_nothing() {
     let disk = SimDisk::new(1);

@@ -40,7 +40,7 @@ impl From<Error> for Denial {
             Error::StillOwed(_) | Error::Refused(Refusal::Limit) => Code::PolicyViolation,
             Error::Refused(Refusal::Name) => Code::InvalidTopicException,
             Error::Refused(Refusal::Exists) => Code::TopicAlreadyExists,
-            Error::Refused(Refusal::NoPartitions) => Code::InvalidPartitions,
+            Error::Refused(Refusal::NoPartitions | Refusal::NotMorePartitions(_)) => Code::InvalidPartitions,
             Error::Refused(Refusal::Setting(_)) => Code::InvalidConfig,
             Error::Batch(BatchError::Truncated | BatchError::Checksum) => Code::CorruptMessage,
             Error::Batch(BatchError::TooLarge(_)) => Code::MessageTooLarge,

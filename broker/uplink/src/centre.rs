@@ -136,7 +136,7 @@ impl Centre {
     pub fn want(&mut self, topics: BTreeMap<&str, usize>) {
         self.topics.retain(|name, _| topics.contains_key(&**name));
         for (name, partitions) in topics {
-            self.topics.entry(name.to_owned()).or_insert_with(|| Wanted {
+            let wanted = self.topics.entry(name.to_owned()).or_insert_with(|| Wanted {
                 partitions,
                 upstream: None,
                 retry_at: Instant::now(),
@@ -146,6 +146,7 @@ impl Centre {
                 retention_ms: None,
                 retention_asked: None,
             });
+            wanted.partitions = partitions;
         }
         self.publish();
         // New lanes must be aimed.

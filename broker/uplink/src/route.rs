@@ -152,6 +152,10 @@ impl Route {
             position::parse_key(key)
                 .is_some_and(|(route, topic)| route == self.settings.name && !live.contains(&topic))
         });
+        for lane in &mut self.lanes {
+            // It may have gained partitions.
+            lane.topic = shared.node.topic(lane.topic.name()).unwrap_or_else(|| lane.topic.clone());
+        }
         let known: HashSet<_> =
             self.lanes.iter().map(|lane| (lane.topic.id(), lane.partition.index())).collect();
         // Dead letters stay pinned, so that only a person's `--force` deletes them.

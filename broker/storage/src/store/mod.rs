@@ -158,6 +158,18 @@ impl Store {
         self.state.logs.get(&log).map(Log::span).unwrap_or_default()
     }
 
+    /// The size of a log's segments, and of the batches that have yet to join them.
+    pub fn stored_bytes(&self, log: LogId) -> u64 {
+        self.state.logs.get(&log).map_or(0, |log| log.disk_bytes() + log.tail.raw_bytes() as u64)
+    }
+
+    /// No record of the log has a higher timestamp than this.
+    pub fn max_timestamp_ms(&self, log: LogId) -> i64 {
+        let Some(log) = self.state.logs.get(&log) else { return -1 };
+        let in_tail = log.tail.batches_from(log.start).map(|batch| batch.header().max_timestamp_ms);
+        log.segments.iter().map(|segment| segment.max_timestamp_ms).chain(in_tail).fold(-1, i64::max)
+    }
+
     /// The first offset of each leader epoch that wrote to a log.
     pub fn epochs(&self, log: LogId) -> &[(LeaderEpoch, Offset)] {
         self.state.logs.get(&log).map_or(&[], |log| &log.epochs)
