@@ -54,6 +54,13 @@ pub enum Error {
     Newer(#[from] UnreadableCommand),
 }
 
+impl Error {
+    /// Whether the same call may succeed once the cluster has settled. A write may have been stored all the same.
+    pub fn is_retriable(&self) -> bool {
+        matches!(self, Self::NotLeader)
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Storage(Arc::new(error))

@@ -26,6 +26,7 @@
 mod append;
 mod check;
 mod controller;
+mod coordinator;
 mod dead_letters;
 mod driver;
 mod error;

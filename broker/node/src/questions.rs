@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use dormouse_base::NodeId;
 use smol::future::BoxedLocal;
 
 use crate::Node;
@@ -52,6 +53,17 @@ impl Node {
     pub async fn ask(&self, subject: &str, question: Question) -> Option<Answer> {
         let handler = self.0.handlers.0.borrow().get(subject).cloned()?;
         Some(handler(question).await)
+    }
+}
+
+impl Node {
+    /// Puts a question to another node of the cluster, or to this one.
+    pub async fn ask_node(&self, node: NodeId, subject: &str, body: Vec<u8>) -> Answer {
+        if node != self.id() {
+            return Err(format!("node {node} is not in the cluster"));
+        }
+        let answer = self.ask(subject, Question { body, is_local: true }).await;
+        answer.unwrap_or_else(|| Err(format!("node {node} does not answer for {subject} now")))
     }
 }
 

@@ -4,7 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use dormouse_base::{Budget, Grant};
+use dormouse_cluster::Metadata;
 use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES};
+use event_listener::{Event, EventListener};
 use smol::lock::Mutex;
 
 use crate::{Error, Node, Partition, Pending};
@@ -25,9 +27,15 @@ pub struct StateTable {
     is_damaged: Cell<bool>,
     /// Keeps writes out of a rewrite.
     turn: Mutex<()>,
+    changed: Event,
 }
 
 impl Node {
+    /// Whether a table of this name has been made. [`topics_changed`](Self::topics_changed) tells when one is.
+    pub fn has_table(&self, name: &str) -> bool {
+        self.0.topics.borrow().contains_key(&*format!("{}_{name}", Metadata::INTERNAL_PREFIX))
+    }
+
     /// Opens the table of this name, which is made if need be. Open each table once.
     pub async fn table(&self, name: &str) -> Result<StateTable, Error> {
         self.table_within(name, &self.memory().sessions).await
@@ -65,6 +73,7 @@ impl Node {
             logged_bytes: Cell::new(0),
             is_damaged: Cell::new(false),
             turn: Mutex::new(()),
+            changed: Event::new(),
         };
         let at_gap = |table: &StateTable| {
             table.is_damaged.set(true);
@@ -93,6 +102,11 @@ impl StateTable {
     /// Whether writes were missing when the table was opened, so that an entry may be older than it should be.
     pub fn is_damaged(&self) -> bool {
         self.is_damaged.get()
+    }
+
+    /// Completes when an entry changes, whichever node changed it.
+    pub fn changed(&self) -> EventListener {
+        self.changed.listen()
     }
 
     /// The value last written for `key`. It is durable once that write has returned.
@@ -135,6 +149,7 @@ impl StateTable {
         let pending =
             self.append(batch).await.inspect_err(|_| self.memory.borrow_mut().shrink_to(held_bytes))?;
         changes.into_iter().for_each(|(key, value)| self.set(key, value));
+        self.changed.notify(usize::MAX);
         drop(turn);
         pending.committed().await.map(drop)
     }
