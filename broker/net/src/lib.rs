@@ -1,12 +1,15 @@
 //! Listeners, sockets and the Kafka client.
 
 pub mod client;
+pub mod sasl;
 
 mod listener;
+mod ration;
 mod reactor;
 mod socket;
 
 pub use listener::Listener;
+pub use ration::rationed;
 pub use socket::Socket;
 
 /// The API key, ours alone, by which a Dormouse is asked something. A broker that offers it is a Dormouse.

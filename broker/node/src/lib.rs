@@ -23,6 +23,7 @@
 //! # Ok::<(), dormouse_node::Error>(())
 //! ```
 
+mod access;
 mod append;
 mod check;
 mod controller;
@@ -44,6 +45,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use access::{
+    AccessError, Account, Channel, Credential, MAX_RULES, MAX_USERS, Operation, Principal, Resource,
+    ResourceKind, Rule, User,
+};
 pub use append::Pending;
 pub use check::{Report, check};
 pub use dead_letters::{DEAD_LETTERS, DeadLetters};

@@ -17,6 +17,7 @@ use smol::future::BoxedLocal;
 use smol::lock::Mutex;
 use uuid::Uuid;
 
+use crate::access::Access;
 use crate::dead_letters::SharedTally;
 use crate::driver::Driver;
 use crate::priority::PriorityTopics;
@@ -89,6 +90,7 @@ pub(crate) struct Shared {
     pub(crate) partitions: RefCell<BTreeMap<LogId, Partition>>,
     pub(crate) topics_changed: Event,
     pub(crate) handlers: Handlers,
+    pub(crate) access: Access,
     pub(crate) dead_letters: SharedTally,
     pub(crate) priority_topics: PriorityTopics,
 }
@@ -140,6 +142,7 @@ impl Node {
             topics: RefCell::default(),
             topics_changed: Event::new(),
             handlers: Handlers::default(),
+            access: Access::default(),
             dead_letters: SharedTally::default(),
             priority_topics: PriorityTopics::default(),
         }));
@@ -273,6 +276,7 @@ impl Node {
     pub(crate) fn close(&self) {
         self.0.changes.close();
         self.0.driver.close();
+        self.0.access.close();
         self.0.partitions.borrow().values().for_each(Partition::notify);
         self.0.storage_progress.notify(usize::MAX);
     }

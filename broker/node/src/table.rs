@@ -114,6 +114,14 @@ impl StateTable {
         self.entries.borrow().get(key).cloned()
     }
 
+    /// Shows `visit` each key that begins with `prefix`, and its value.
+    pub fn visit(&self, prefix: &[u8], visit: &mut dyn FnMut(&[u8], &[u8])) {
+        use std::ops::Bound::{Included, Unbounded};
+        (self.entries.borrow().range::<[u8], _>((Included(prefix), Unbounded)))
+            .take_while(|(key, _)| key.starts_with(prefix))
+            .for_each(|(key, value)| visit(key, value));
+    }
+
     /// A copy of every key and value.
     pub fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
         self.entries.borrow().clone().into_iter().collect()

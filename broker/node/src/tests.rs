@@ -12,7 +12,7 @@ use smol::{LocalExecutor, Timer};
 use crate::{Config, Error, Node, Partition, Topic, TopicSettings};
 
 /// Runs a node until `test` ends, then abandons it as a killed process would. Nothing is flushed unless asked for.
-fn with_node<T>(disk: &SimDisk, config: Config, test: impl AsyncFnOnce(&Node) -> T) -> T {
+pub(crate) fn with_node<T>(disk: &SimDisk, config: Config, test: impl AsyncFnOnce(&Node) -> T) -> T {
     let config = Config { commit_interval: Duration::from_secs(3600), ..config };
     let executor = LocalExecutor::new();
     smol::block_on(executor.run(async {

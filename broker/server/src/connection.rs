@@ -13,7 +13,7 @@ use std::time::Instant;
 use dormouse_base::throttled;
 use dormouse_net::Socket;
 use dormouse_net::client::Address;
-use dormouse_node::{Node, Pace};
+use dormouse_node::{Node, Pace, Principal};
 use kafka_protocol::messages::ApiKey;
 use smol::future::{FutureExt, yield_now};
 
@@ -29,6 +29,7 @@ const REQUESTS_PER_TURN: u32 = 16;
 pub(crate) struct Connection {
     pub(crate) node: Node,
     pub(crate) socket: Socket,
+    pub(crate) principal: RefCell<Principal>,
     pub(crate) advertised: Option<Rc<Address>>,
     pub(crate) pace: Pace,
     /// Which of a fetch's partitions is served first, so that none starves when responses are full.
@@ -43,6 +44,7 @@ pub(crate) struct Connection {
 pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Address>>) {
     let connection = Connection {
         node,
+        principal: RefCell::new(Principal::unchallenged(socket.peer_addr().ip())),
         socket,
         advertised,
         pace: Pace::new(Instant::now()),

@@ -4,6 +4,7 @@ mod api;
 mod codes;
 mod connection;
 mod fault;
+mod rights;
 mod wire;
 
 use std::io;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use dormouse_base::NodeId;
-use dormouse_node::{Error, Node, Partition, Topic};
+use dormouse_node::{Error, Operation, Partition, Resource, Topic};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -21,22 +21,22 @@ use crate::connection::Connection;
 use crate::fault::Fault;
 
 const GROUP: i8 = 0;
-/// Bit sets of Kafka's ACL operations. With no access rules, all that apply to the resource are allowed.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, version, node) =
         (call.decode::<MetadataRequest>()?, call.head.version, &call.connection.node);
     let mut topics = Vec::new();
     match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
-        None => topics.extend(node.topics().into_iter().map(Ok)),
+        None => {
+            let is_visible = |topic: &Topic| call.allows(Operation::Describe, Resource::Topic(topic.name()));
+            topics.extend(node.topics().into_iter().filter(is_visible).map(Ok));
+        }
         Some(requested) => {
             let mut seen = BTreeSet::new();
             for wanted in
                 requested.into_iter().filter(|wanted| seen.insert((wanted.name.clone(), wanted.topic_id)))
             {
-                let found = find(node, &wanted, request.allow_auto_topic_creation).await;
+                let found = find(call.connection, &wanted, request.allow_auto_topic_creation).await;
                 topics.push(found.map_err(|code| (wanted, code)));
             }
         }
@@ -45,15 +45,14 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
     let known_bytes: usize = topics.iter().flatten().map(encoded_bytes).sum();
     let reserved = call.reserve(known_bytes + call.grant.bytes() / 4 + 512).await;
 
-    let operations = |is_asked, operations| if is_asked { operations } else { i32::MIN };
     let describe = |topic: Result<Topic, (MetadataRequestTopic, i16)>| match topic {
         Ok(topic) => MetadataResponseTopic::default()
             .with_name(Some(TopicName(topic.name().to_owned().into())))
             .with_topic_id(topic.id())
             .with_partitions(topic.partitions().iter().map(describe_partition).collect())
-            .with_topic_authorized_operations(operations(
+            .with_topic_authorized_operations(call.connection.authorized_operations(
                 request.include_topic_authorized_operations,
-                TOPIC_OPERATIONS,
+                Resource::Topic(topic.name()),
             )),
         Err((wanted, code)) => MetadataResponseTopic::default()
             .with_name(wanted.name.or_else(|| (version < 12).then(TopicName::default)))
@@ -68,21 +67,30 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
         .with_cluster_id(Some(node.cluster_id().to_string().into()))
         .with_controller_id(id)
         .with_topics(topics.into_iter().map(describe).collect())
-        .with_cluster_authorized_operations(operations(
-            request.include_cluster_authorized_operations,
-            CLUSTER_OPERATIONS,
-        ));
+        .with_cluster_authorized_operations(
+            call.connection
+                .authorized_operations(request.include_cluster_authorized_operations, Resource::Cluster),
+        );
     call.respond(response, Some(reserved)).await
 }
 
-async fn find(node: &Node, wanted: &MetadataRequestTopic, may_create: bool) -> Result<Topic, i16> {
+async fn find(
+    connection: &Connection,
+    wanted: &MetadataRequestTopic,
+    may_create: bool,
+) -> Result<Topic, i16> {
+    let node = &connection.node;
+    let may_see =
+        |name: &str| connection.require(Operation::Describe, Resource::Topic(name)).map_err(|it| it.code);
     let Some(name) = wanted.name.as_ref().filter(|_| wanted.topic_id.is_nil()) else {
-        return node
-            .topics()
-            .into_iter()
-            .find(|topic| topic.id() == wanted.topic_id)
-            .ok_or(Code::UnknownTopicId.code());
+        let topic = node.topics().into_iter().find(|topic| topic.id() == wanted.topic_id);
+        let topic = topic.ok_or(Code::UnknownTopicId.code())?;
+        return may_see(topic.name()).map(|()| topic);
     };
+    may_see(name)?;
+    if may_create && node.topic(name).is_none() {
+        connection.require_creation(name).map_err(|denial| denial.code)?;
+    }
     let found =
         if may_create { node.topic_or_create(name).await } else { node.topic(name).ok_or(Error::Deleted) };
     found.map_err(|error| Denial::from(error).code)

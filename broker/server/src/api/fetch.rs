@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use dormouse_base::Offset;
-use dormouse_node::{Error, Node, Partition};
+use dormouse_node::{Error, Node, Operation, Partition, Resource};
 use dormouse_records::{Header, MAX_BATCH_BYTES};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::FetchRequest;
@@ -48,7 +48,7 @@ struct Wanted {
 
 pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
     let connection = call.connection;
-    let mut fetch = Fetch::new(&connection.node, call.decode()?);
+    let mut fetch = Fetch::new(connection, call.decode()?);
     let names_bytes: usize = fetch.topics.iter().map(|(name, _)| 2 * name.len() + 64).sum();
     let bookkeeping_bytes = names_bytes + fetch.partitions.len() * PARTITION_BYTES + HANDLER_BYTES;
     // It may wait as long as it likes with memory that no other request is waiting for, if it leaves some for newcomers.
@@ -78,7 +78,7 @@ pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
 }
 
 impl Fetch {
-    fn new(node: &Node, request: FetchRequest) -> Self {
+    fn new(connection: &Connection, request: FetchRequest) -> Self {
         let size = |bytes: i32| bytes.max(0) as usize;
         let mut fetch = Self {
             topics: Vec::new(),
@@ -94,12 +94,15 @@ impl Fetch {
             return fetch;
         }
         for requested in request.topics {
-            let topic = node.topic(&requested.topic);
+            let topic = connection.node.topic(&requested.topic);
+            let allowed = connection.require(Operation::Read, Resource::Topic(&requested.topic));
             fetch.topics.push((requested.topic.to_string(), requested.partitions.len()));
             fetch.partitions.extend(requested.partitions.iter().map(|wanted| {
                 Wanted {
                     index: wanted.partition,
-                    partition: led_partition(topic.as_ref(), wanted.partition, wanted.current_leader_epoch)
+                    partition: allowed
+                        .clone()
+                        .and(led_partition(topic.as_ref(), wanted.partition, wanted.current_leader_epoch))
                         .map_err(|denial| denial.code),
                     offset: Offset(wanted.fetch_offset),
                     max_bytes: size(wanted.partition_max_bytes),

@@ -13,11 +13,13 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use dormouse_base::Grant;
 use dormouse_net::QUESTION_KEY;
+use dormouse_node::{Operation, Resource};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
+use crate::codes::Denial;
 use crate::connection::Connection;
 use crate::fault::Fault;
 use crate::wire::{self, Input, Output};
@@ -98,6 +100,16 @@ pub(crate) struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// Whether the client has this right. Use it to leave things out of a listing.
+    fn allows(&self, operation: Operation, resource: Resource<'_>) -> bool {
+        self.connection.allows(operation, resource)
+    }
+
+    /// The same for what the client has named: a refusal is logged, and has Kafka's code for the resource.
+    fn require(&self, operation: Operation, resource: Resource<'_>) -> Result<(), Denial> {
+        self.connection.require(operation, resource)
+    }
+
     fn decode<M: Decodable>(&mut self) -> Result<M, Fault> {
         let (request, bytes) = wire::decode(std::mem::take(&mut self.body), self.head.version)?;
         self.grant.shrink_to(HANDLER_BYTES + bytes);

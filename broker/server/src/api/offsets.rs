@@ -2,7 +2,7 @@
 
 use dormouse_base::{LeaderEpoch, Offset};
 use dormouse_net::FORCE_TAG;
-use dormouse_node::Partition;
+use dormouse_node::{Operation, Partition, Resource};
 use dormouse_records::MAX_BATCH_BYTES;
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::delete_records_response::{
@@ -33,11 +33,13 @@ pub(super) async fn list_offsets(mut call: Call<'_>) -> Result<(), Fault> {
     let mut response = ListOffsetsResponse::default();
     for requested in request.topics {
         let topic = call.connection.node.topic(&requested.name);
+        let allowed = call.require(Operation::Describe, Resource::Topic(&requested.name));
         let mut partitions = Vec::new();
         for wanted in requested.partitions {
             let mut answer =
                 ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
             let found = async {
+                allowed.clone()?;
                 let partition =
                     led_partition(topic.as_ref(), wanted.partition_index, wanted.current_leader_epoch)?;
                 find(&mut call, &partition, wanted.timestamp, request.replica_id.0 == DEBUGGING_REPLICA).await
@@ -87,9 +89,14 @@ pub(super) async fn offset_for_leader_epoch(mut call: Call<'_>) -> Result<(), Fa
     let mut response = OffsetForLeaderEpochResponse::default();
     for requested in request.topics {
         let topic = node.topic(&requested.topic);
+        let allowed = call.require(Operation::Describe, Resource::Topic(&requested.topic));
         let partitions = requested.partitions.iter().map(|wanted| {
             let answer = EpochEndOffset::default().with_partition(wanted.partition);
-            match led_partition(topic.as_ref(), wanted.partition, wanted.current_leader_epoch) {
+            match allowed.clone().and(led_partition(
+                topic.as_ref(),
+                wanted.partition,
+                wanted.current_leader_epoch,
+            )) {
                 Ok(partition) if (0..=partition.leadership().epoch.0).contains(&wanted.leader_epoch) => {
                     let (epoch, end) = node.end_of_epoch(&partition, LeaderEpoch(wanted.leader_epoch));
                     answer.with_leader_epoch(epoch.0).with_end_offset(end.0)
@@ -116,6 +123,7 @@ pub(super) async fn delete_records(mut call: Call<'_>) -> Result<(), Fault> {
         let mut partitions = Vec::new();
         for wanted in requested.partitions {
             let deleted = || {
+                call.require(Operation::Delete, Resource::Topic(&requested.name))?;
                 let partition = led_partition(topic.as_ref(), wanted.partition_index, -1)?;
                 let start =
                     if wanted.offset == LATEST { partition.high_watermark() } else { Offset(wanted.offset) };

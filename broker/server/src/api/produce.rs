@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use dormouse_base::{Grant, throttled};
 use dormouse_net::Socket;
-use dormouse_node::{Error, MAX_PARTITIONS, MAX_TOPICS, Partition, Pending, Topic};
+use dormouse_node::{Error, MAX_PARTITIONS, MAX_TOPICS, Operation, Partition, Pending, Resource, Topic};
 use dormouse_records::{Codec, MAX_BATCH_BYTES, ValidBatch};
 use kafka_protocol::ResponseError as Code;
 use smol::future::yield_now;
@@ -72,6 +72,8 @@ pub(crate) async fn read(
         if let Some(grant) = input.grant.as_mut().filter(|_| topics_left == 0) {
             grant.shrink_to(HANDLER_BYTES + (max_parts - parts_left) * PART_BYTES);
         }
+        let resource = Resource::Topic(name.as_ref().map_or_else(String::as_str, Topic::name));
+        let refusal = connection.require(Operation::Write, resource).err().or_else(|| refusal.clone());
         let topic = name.as_ref().ok().cloned();
         parts.push(Part::Topic { name, partition_count });
         for _ in 0..partition_count {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use dormouse_node::{Operation, Resource};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
@@ -20,7 +21,10 @@ const PRODUCER_BYTES: usize = 40;
 
 pub(super) async fn init_producer_id(mut call: Call<'_>) -> Result<(), Fault> {
     let request: InitProducerIdRequest = call.decode()?;
+    let may_produce = call.allows(Operation::IdempotentWrite, Resource::Cluster)
+        || call.connection.allows_on_some_topic(Operation::Write);
     let id = match request.transactional_id {
+        None if !may_produce => Err(Code::ClusterAuthorizationFailed),
         Some(_) => Err(Code::InvalidRequest),
         // Clients try again after this one.
         None => call.connection.node.new_producer_id().await.map_err(|_| Code::CoordinatorLoadInProgress),
@@ -38,11 +42,12 @@ pub(super) async fn describe_producers(mut call: Call<'_>) -> Result<(), Fault> 
     let (mut response, mut seen) = (DescribeProducersResponse::default(), BTreeSet::new());
     for requested in request.topics {
         let topic = node.topic(&requested.name);
+        let allowed = call.require(Operation::Read, Resource::Topic(&requested.name));
         let indexes =
             requested.partition_indexes.iter().filter(|&&index| seen.insert((requested.name.clone(), index)));
         let partitions = indexes.map(|&index| {
             let answer = PartitionResponse::default().with_partition_index(index).with_error_message(None);
-            match led_partition(topic.as_ref(), index, -1) {
+            match allowed.clone().and(led_partition(topic.as_ref(), index, -1)) {
                 Ok(partition) => answer
                     .with_active_producers(node.producers(&partition).into_iter().map(describe).collect()),
                 Err(Denial { code, .. }) => answer.with_error_code(code),

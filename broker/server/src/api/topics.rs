@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dormouse_net::FORCE_TAG;
-use dormouse_node::{Error, MAX_TOPICS, Node, TopicSettings};
+use dormouse_node::{Error, MAX_TOPICS, Node, Operation, Resource, TopicSettings};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -32,7 +32,10 @@ pub(super) async fn create_topics(mut call: Call<'_>) -> Result<(), Fault> {
     let mut response = CreateTopicsResponse::default();
     for topic in &request.topics {
         let created = match mentions.remove(&topic.name) {
-            Some(1) => create(node, topic, request.validate_only).await,
+            Some(1) => match call.connection.require_creation(&topic.name) {
+                Ok(()) => create(node, topic, request.validate_only).await,
+                Err(denial) => Err(denial),
+            },
             Some(_) => Err(Denial::new(Code::InvalidRequest, "the request names the topic twice")),
             None => continue,
         };
@@ -118,7 +121,8 @@ pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
             Some(_) if !id.is_nil() => {
                 Err(Denial::new(Code::InvalidRequest, "give either a topic's name or its id"))
             }
-            Some(name) => node.topic(name).ok_or_else(Denial::unknown_topic),
+            Some(name) => (call.require(Operation::Describe, Resource::Topic(name)))
+                .and(node.topic(name).ok_or_else(Denial::unknown_topic)),
             None => node
                 .topics()
                 .into_iter()
@@ -128,6 +132,7 @@ pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
         let mut result = DeletableTopicResult::default().with_name(name).with_topic_id(id);
         let deleted = async {
             let topic = topic?;
+            call.require(Operation::Delete, Resource::Topic(topic.name()))?;
             (result.name, result.topic_id) = (Some(TopicName(topic.name().to_owned().into())), topic.id());
             node.delete_topic(topic, force).await.map_err(Denial::from)
         };
