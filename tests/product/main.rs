@@ -1,5 +1,6 @@
 //! The `dormouse` binary, run as its users run it. These tests need nothing but Rust.
 
+mod administration;
 mod bad_requests;
 mod commands;
 mod devices;

@@ -97,8 +97,11 @@ fn a_topic_is_kept_within_its_size() {
         "",
     )
     .success();
-    run(&mut dormouse(&format!("topics create odd --config flush.ms=5 --broker {}", gateway.address())), "")
-        .failure(&["flush.ms"]);
+    run(
+        &mut dormouse(&format!("topics create odd --config preallocate=true --broker {}", gateway.address())),
+        "",
+    )
+    .failure(&["preallocate"]);
     let mut client = Client::connect(gateway.address());
     fill(&mut client, "small", 30).unwrap();
     wait_until("the oldest records are deleted", || client.offset_at("small", 0, -2).unwrap() >= 15);

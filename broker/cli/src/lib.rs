@@ -26,7 +26,7 @@ enum Command {
     Produce(produce::Args),
     /// Print a topic's records, one a line
     Consume(consume::Args),
-    /// List, create, describe and delete topics
+    /// List, create, describe, alter and delete topics
     Topics(topics::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),

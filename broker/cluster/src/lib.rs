@@ -9,4 +9,4 @@ mod settings;
 
 pub use command::{Command, UnreadableCommand};
 pub use metadata::{Effect, Leadership, MAX_PARTITIONS, MAX_TOPICS, Metadata, Refusal, TopicMetadata};
-pub use settings::{SettingChanges, TopicSettings};
+pub use settings::{Setting, SettingChanges, TopicSettings, Values};

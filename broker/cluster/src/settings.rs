@@ -6,6 +6,7 @@ use std::time::Duration;
 use dormouse_storage::CompactionPolicy;
 use serde::{Deserialize, Serialize};
 
+use self::Values::{AtLeast, Between, Fraction, OneOf, SomeOf};
 use crate::Refusal;
 
 const RETENTION_MS: &str = "retention.ms";
@@ -18,31 +19,119 @@ const MIN_LAG_MS: &str = "min.compaction.lag.ms";
 const MAX_LAG_MS: &str = "max.compaction.lag.ms";
 const TOMBSTONE_MS: &str = "delete.retention.ms";
 const DISK_FULL_POLICY: &str = "disk.full.policy";
+const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+const NO_LIMIT: &str = "9223372036854775807";
+/// Kafka's default, and the most that a gateway stores.
+const MAX_BATCH_BYTES: i64 = 1_048_588;
 
 /// What a setting may be.
-enum Values {
-    /// A whole number. Where -1 is allowed, it means no limit.
+#[derive(Clone, Copy, Debug)]
+pub enum Values {
+    /// A whole number of 64 bits. Where -1 is allowed, it means no limit.
     AtLeast(i64),
+    /// A whole number of 32 bits.
+    Between(i64, i64),
+    /// A number from 0 to 1.
     Fraction,
+    /// One of these.
     OneOf(&'static [&'static str]),
+    /// Any of these, with commas between them.
+    SomeOf(&'static [&'static str]),
 }
 
-/// Each setting with its default. Those with one value are here because tools send them and we do as they say.
-const SETTINGS: &[(&str, &str, Values)] = &[
-    (RETENTION_MS, "604800000", Values::AtLeast(-1)),
-    (RETENTION_BYTES, "-1", Values::AtLeast(-1)),
-    (DISK_FULL_POLICY, "refuse", Values::OneOf(&["refuse", "drop-oldest"])),
-    (CLEANUP_POLICY, "delete", Values::OneOf(&["delete", "compact", "compact,delete", "delete,compact"])),
-    (SEGMENT_BYTES, "268435456", Values::AtLeast(4096)),
-    (SEGMENT_MS, "604800000", Values::AtLeast(1)),
-    (DIRTY_RATIO, "0.5", Values::Fraction),
-    (MIN_LAG_MS, "0", Values::AtLeast(0)),
-    (MAX_LAG_MS, "9223372036854775807", Values::AtLeast(1)),
-    (TOMBSTONE_MS, "86400000", Values::AtLeast(0)),
-    ("compression.type", "producer", Values::OneOf(&["producer"])),
-    ("message.timestamp.type", "CreateTime", Values::OneOf(&["CreateTime"])),
-    ("min.insync.replicas", "1", Values::OneOf(&["1"])),
+/// A setting that topics have.
+#[derive(Debug)]
+pub struct Setting {
+    /// Its name on a topic.
+    pub name: &'static str,
+    /// The name of Kafka's broker setting that holds its default, or empty.
+    pub broker_name: &'static str,
+    /// Its value unless one is given.
+    pub default: &'static str,
+    /// What it may be.
+    pub values: Values,
+}
+
+const fn setting(
+    name: &'static str,
+    broker_name: &'static str,
+    default: &'static str,
+    values: Values,
+) -> Setting {
+    Setting { name, broker_name, default, values }
+}
+
+/// A setting that tools send or ask for, of which only one value is true of a gateway.
+const fn fixed(name: &'static str, broker_name: &'static str, value: &'static [&'static str; 1]) -> Setting {
+    setting(name, broker_name, value[0], OneOf(value))
+}
+
+const SETTINGS: &[Setting] = &[
+    setting(RETENTION_MS, "log.retention.ms", "604800000", AtLeast(-1)),
+    setting(RETENTION_BYTES, "log.retention.bytes", "-1", AtLeast(-1)),
+    setting(DISK_FULL_POLICY, "", "refuse", OneOf(&["refuse", "drop-oldest"])),
+    setting(CLEANUP_POLICY, "log.cleanup.policy", "delete", SomeOf(&["delete", "compact"])),
+    setting(SEGMENT_BYTES, "log.segment.bytes", "268435456", Between(4096, i32::MAX as i64)),
+    setting(SEGMENT_MS, "log.roll.ms", "604800000", AtLeast(1)),
+    setting(DIRTY_RATIO, "log.cleaner.min.cleanable.ratio", "0.5", Fraction),
+    setting(MIN_LAG_MS, "log.cleaner.min.compaction.lag.ms", "0", AtLeast(0)),
+    setting(MAX_LAG_MS, "log.cleaner.max.compaction.lag.ms", NO_LIMIT, AtLeast(1)),
+    setting(TOMBSTONE_MS, "log.cleaner.delete.retention.ms", "86400000", AtLeast(0)),
+    setting(MAX_MESSAGE_BYTES, "message.max.bytes", "1048588", Between(0, MAX_BATCH_BYTES)),
+    // These bound what can be read or acknowledged without having been flushed. Here nothing can.
+    setting("flush.messages", "log.flush.interval.messages", "1", AtLeast(1)),
+    setting("flush.ms", "log.flush.interval.ms", "0", AtLeast(0)),
+    fixed("compression.type", "compression.type", &["producer"]),
+    fixed("message.timestamp.type", "log.message.timestamp.type", &["CreateTime"]),
+    fixed("unclean.leader.election.enable", "unclean.leader.election.enable", &["false"]),
+    // An uplink asks for this, since Kafka's retention goes by timestamps and can delete a backlog as it arrives.
+    fixed("retention.counts.from", "", &["arrival"]),
+    fixed("min.insync.replicas", "min.insync.replicas", &["1"]),
 ];
+
+impl Setting {
+    /// The setting of this name, if topics have it.
+    pub fn named(name: &str) -> Result<&'static Self, Refusal> {
+        SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| {
+            let names: Vec<_> = SETTINGS.iter().map(|setting| setting.name).collect();
+            refuse(name, &format!("is not supported; these are: {}", names.join(", ")))
+        })
+    }
+}
+
+impl Values {
+    /// The value as it is stored and shown, or what it should have been.
+    fn read(self, text: &str) -> Result<String, String> {
+        let number = |least, most| text.parse::<i64>().ok().filter(|it| (least..=most).contains(it));
+        let choice = |allowed: &[&'static str], text: &str| {
+            allowed.iter().copied().find(|allowed| allowed.eq_ignore_ascii_case(text.trim()))
+        };
+        match self {
+            AtLeast(least) => (number(least, i64::MAX).map(|number| number.to_string()))
+                .ok_or_else(|| format!("a whole number, at least {least}")),
+            Between(least, most) => (number(least, most).map(|number| number.to_string()))
+                .ok_or_else(|| format!("a whole number from {least} to {most}")),
+            Fraction => {
+                let number = text.parse::<f32>().ok().filter(|number| (0.0..=1.0).contains(number));
+                number.map(|number| format!("{number:?}")).ok_or_else(|| "a number from 0 to 1".into())
+            }
+            OneOf(allowed) => choice(allowed, text).map(String::from).ok_or_else(|| allowed.join(" or ")),
+            SomeOf(allowed) => {
+                let mut chosen = Vec::new();
+                for item in text.split_terminator(',') {
+                    let item = choice(allowed, item).ok_or_else(|| allowed.join(", ") + " or both")?;
+                    chosen.extend((!chosen.contains(&item)).then_some(item));
+                }
+                Ok(chosen.join(","))
+            }
+        }
+    }
+}
+
+fn refuse(name: &str, reason: &str) -> Refusal {
+    let name: String = name.chars().take(64).collect();
+    Refusal::Setting(format!("the topic setting {name:?} {reason}"))
+}
 
 /// The settings that were given for a topic. Each has been checked.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,35 +155,24 @@ impl TopicSettings {
 
     /// Sets one, unless it is not a setting that is honoured.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Refusal> {
-        let refuse = |reason: String| Refusal::Setting(format!("the topic setting {name:.64?} {reason}"));
-        let Some((_, _, values)) = SETTINGS.iter().find(|(known, ..)| *known == name) else {
-            let names: Vec<_> = SETTINGS.iter().map(|(name, ..)| *name).collect();
-            return Err(refuse(format!("is not supported; these are: {}", names.join(", "))));
-        };
-        let value = match values {
-            Values::AtLeast(least) => {
-                let number = value.trim().parse::<i64>().ok().filter(|number| number >= least);
-                number.ok_or_else(|| refuse(format!("must be a whole number, at least {least}")))?.to_string()
-            }
-            Values::Fraction => {
-                let number = value.trim().parse::<f32>().ok().filter(|number| (0.0..=1.0).contains(number));
-                number.ok_or_else(|| refuse("must be a number from 0 to 1".into()))?.to_string()
-            }
-            Values::OneOf(allowed) => {
-                let choice =
-                    allowed.iter().find(|allowed| allowed.eq_ignore_ascii_case(&value.replace(' ', "")));
-                choice.ok_or_else(|| refuse(format!("must be {}", allowed.join(" or "))))?.to_string()
-            }
-        };
-        self.0.insert(name.to_owned(), value);
+        let value = Setting::named(name)?.values.read(value.trim());
+        self.0.insert(name.to_owned(), value.map_err(|wanted| refuse(name, &format!("must be {wanted}")))?);
         Ok(())
     }
 
-    /// Each setting, its value, and whether that was given rather than the default.
-    pub fn all(&self) -> impl Iterator<Item = (&'static str, &str, bool)> {
-        SETTINGS.iter().map(|&(name, default, _)| {
-            self.0.get(name).map_or((name, default, false), |value| (name, value, true))
-        })
+    /// Each setting, and the value that was given for it.
+    pub fn all(&self) -> impl ExactSizeIterator<Item = (&'static Setting, Option<&str>)> + Clone {
+        SETTINGS.iter().map(|setting| (setting, self.0.get(setting.name).map(String::as_str)))
+    }
+
+    /// A setting's value, or nothing for one that topics do not have.
+    pub fn get(&self, name: &str) -> &str {
+        self.0.get(name).map_or_else(|| Setting::named(name).map_or("", |it| it.default), String::as_str)
+    }
+
+    /// The largest batch that a Kafka producer may send, if that was lowered.
+    pub fn max_batch_bytes(&self) -> Option<usize> {
+        self.0.get(MAX_MESSAGE_BYTES)?.parse().ok()
     }
 
     /// How long records are kept.
@@ -133,10 +211,6 @@ impl TopicSettings {
     pub fn cleans_by(&self, policy: &str) -> bool {
         self.get(CLEANUP_POLICY).contains(policy)
     }
-
-    fn get(&self, name: &str) -> &str {
-        self.all().find(|&(known, ..)| known == name).map_or("", |(_, value, _)| value)
-    }
 }
 
 #[cfg(test)]
@@ -160,7 +234,9 @@ mod tests {
             ("retention.ms", "soon"),
             ("retention.ms", "-2"),
             ("min.insync.replicas", "2"),
-            ("flush.ms", "1"),
+            ("max.message.bytes", "1048589"),
+            ("cleanup.policy", "delete,archive"),
+            ("preallocate", "true"),
         ] {
             assert!(settings.set(name, value).unwrap_err().to_string().contains(name));
         }

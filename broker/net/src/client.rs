@@ -11,6 +11,7 @@ mod metadata;
 mod partitions;
 mod question;
 mod routing;
+mod settings;
 mod traffic;
 
 use std::cell::{Cell, RefCell};
@@ -26,6 +27,7 @@ pub use metadata::{Metadata, NewTopic, PartitionInfo, TopicInfo};
 pub use partitions::{KnownProducer, OffsetQuery};
 pub use question::Reply;
 pub use routing::Target;
+pub use settings::TopicSetting;
 pub use traffic::ip_bytes;
 
 /// Connections to the brokers of one cluster, each opened on first use.

@@ -52,7 +52,9 @@ pub use access::{
 pub use append::Pending;
 pub use check::{Report, check};
 pub use dead_letters::{DEAD_LETTERS, DeadLetters};
-pub use dormouse_cluster::{Leadership, MAX_PARTITIONS, MAX_TOPICS, Refusal, SettingChanges, TopicSettings};
+pub use dormouse_cluster::{
+    Leadership, MAX_PARTITIONS, MAX_TOPICS, Refusal, Setting, SettingChanges, TopicSettings, Values,
+};
 pub use dormouse_storage::ProducerState;
 pub use error::Error;
 pub use health::DiskHealth;

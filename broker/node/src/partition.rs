@@ -27,6 +27,11 @@ pub(crate) struct TopicState {
 }
 
 impl Topic {
+    /// Checks that a user's topic could have this name.
+    pub fn check_name(name: &str) -> Result<(), dormouse_cluster::Refusal> {
+        dormouse_cluster::Metadata::check_name(name)
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.name

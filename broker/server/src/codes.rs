@@ -24,8 +24,18 @@ impl Denial {
         Self::new(Code::UnknownTopicOrPartition, "there is no such topic or partition")
     }
 
+    pub(crate) fn invalid(reason: &'static str) -> Self {
+        Self::new(Code::InvalidRequest, reason)
+    }
+
     pub(crate) fn message(&self) -> Option<StrBytes> {
         Some(StrBytes::from_string(self.reason.clone().into_owned()))
+    }
+}
+
+impl From<Refusal> for Denial {
+    fn from(refusal: Refusal) -> Self {
+        Error::from(refusal).into()
     }
 }
 

@@ -37,11 +37,13 @@ macro_rules! apis {
 
 apis! {
     ApiVersionsRequest "ApiVersions" 0..=0,
+    CreatePartitionsRequest "CreatePartitions" 0..=3,
     CreateTopicsRequest "CreateTopics" 4..=7,
     DeleteTopicsRequest "DeleteTopics" 1..=5,
     DescribeConfigsRequest "DescribeConfigs" 1..=4,
     DescribeProducersRequest "DescribeProducers" 0..=0,
     FetchRequest "Fetch" 9..=12,
+    IncrementalAlterConfigsRequest "IncrementalAlterConfigs" 0..=1,
     InitProducerIdRequest "InitProducerId" 0..=4,
     ListOffsetsRequest "ListOffsets" 4..=7,
     MetadataRequest "Metadata" 4..=12,

@@ -69,7 +69,7 @@ impl Error {
 
 /// Turns a response's error code and message into a result.
 pub(super) fn check(code: i16, detail: Option<&StrBytes>) -> Result<()> {
-    const MAX_DETAIL_CHARS: usize = 300;
+    const MAX_DETAIL_CHARS: usize = 600;
     let Some(code) = ResponseError::try_from_code(code) else { return Ok(()) };
     let detail = detail.filter(|text| !text.is_empty());
     Err(Error::Refused { code, detail: detail.map(|text| text.chars().take(MAX_DETAIL_CHARS).collect()) })

@@ -1,15 +1,14 @@
 //! Requests that any broker answers: metadata, topic administration and producer ids.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use dormouse_base::{LeaderEpoch, ProducerId};
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, InitProducerIdRequest,
+    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, InitProducerIdRequest,
     MetadataRequest, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
@@ -114,6 +113,16 @@ impl Client {
         check(result.error_code, result.error_message.as_ref())
     }
 
+    /// Raises a topic's number of partitions to `count`.
+    pub async fn add_partitions(&self, name: &str, count: i32) -> Result<()> {
+        let topic = CreatePartitionsTopic::default().with_name(topic_name(name)).with_count(count);
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![topic.with_assignments(None)])
+            .with_timeout_ms(self.broker_timeout_ms());
+        let result = self.call_any(&request).await?.results.pop().ok_or(Error::Unanswered)?;
+        check(result.error_code, result.error_message.as_ref())
+    }
+
     /// Deletes a topic and its records. A gateway keeps one that it has yet to mirror, unless `force` is set.
     pub async fn delete_topic(&self, name: &str, force: bool) -> Result<()> {
         let request = DeleteTopicsRequest::default()
@@ -154,37 +163,9 @@ impl Client {
         let failure = take.await.err();
         (ids, failure)
     }
-
-    /// The values that each topic has for the settings `names`.
-    pub async fn topic_settings(
-        &self,
-        topics: &[&str],
-        names: &[&'static str],
-    ) -> Result<Vec<Result<BTreeMap<String, String>>>> {
-        const TOPIC: i8 = 2;
-        let resource = |topic: &&str| {
-            DescribeConfigsResource::default()
-                .with_resource_type(TOPIC)
-                .with_resource_name(topic_name(topic).0)
-                .with_configuration_keys(Some(names.iter().map(|&name| name.into()).collect()))
-        };
-        let request = DescribeConfigsRequest::default().with_resources(topics.iter().map(resource).collect());
-        let results = self.call_any(&request).await?.results;
-        let settings = |topic: &&str| {
-            let result =
-                results.iter().find(|result| &*result.resource_name == *topic).ok_or(Error::Unanswered)?;
-            check(result.error_code, result.error_message.as_ref())?;
-            Ok(result
-                .configs
-                .iter()
-                .filter_map(|it| Some((it.name.to_string(), it.value.as_ref()?.to_string())))
-                .collect())
-        };
-        Ok(topics.iter().map(settings).collect())
-    }
 }
 
-fn topic_name(name: &str) -> TopicName {
+pub(super) fn topic_name(name: &str) -> TopicName {
     TopicName(StrBytes::from_string(name.to_owned()))
 }
 

@@ -1,17 +1,19 @@
-//! Where things are: Metadata and FindCoordinator.
+//! Where things are: Metadata, DescribeCluster and FindCoordinator.
 
 use std::collections::BTreeSet;
 
 use dormouse_base::NodeId;
 use dormouse_node::{Error, Operation, Partition, Resource, Topic};
 use kafka_protocol::ResponseError as Code;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
-    BrokerId, FindCoordinatorRequest, FindCoordinatorResponse, MetadataRequest, MetadataResponse, TopicName,
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
+    FindCoordinatorResponse, MetadataRequest, MetadataResponse, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -59,19 +61,40 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
             .with_topic_id(wanted.topic_id)
             .with_error_code(code),
     };
-    let (id, host, port) = this_broker(call.connection)?;
     let response = MetadataResponse::default()
-        .with_brokers(vec![
-            MetadataResponseBroker::default().with_node_id(id).with_host(host).with_port(port),
-        ])
+        .with_brokers(brokers(call.connection)?)
         .with_cluster_id(Some(node.cluster_id().to_string().into()))
-        .with_controller_id(id)
+        .with_controller_id(BrokerId(node.id().0))
         .with_topics(topics.into_iter().map(describe).collect())
         .with_cluster_authorized_operations(
             call.connection
                 .authorized_operations(request.include_cluster_authorized_operations, Resource::Cluster),
         );
     call.respond(response, Some(reserved)).await
+}
+
+pub(super) async fn describe_cluster(mut call: Call<'_>) -> Result<(), Fault> {
+    const BROKERS: i8 = 1;
+    const CONTROLLERS: i8 = 2;
+    let (request, node) = (call.decode::<DescribeClusterRequest>()?, &call.connection.node);
+    let mut response = DescribeClusterResponse::default();
+    if request.endpoint_type == BROKERS {
+        let describe = |MetadataResponseBroker { node_id, host, port, .. }| {
+            DescribeClusterBroker::default().with_broker_id(node_id).with_host(host).with_port(port)
+        };
+        response.brokers = brokers(call.connection)?.into_iter().map(describe).collect();
+        (response.cluster_id, response.controller_id) =
+            (node.cluster_id().to_string().into(), BrokerId(node.id().0));
+        response.cluster_authorized_operations = call
+            .connection
+            .authorized_operations(request.include_cluster_authorized_operations, Resource::Cluster);
+    } else {
+        let is_known = request.endpoint_type == CONTROLLERS;
+        let code = if is_known { Code::MismatchedEndpointType } else { Code::UnsupportedEndpointType };
+        (response.error_code, response.error_message) =
+            (code.code(), Some("a gateway has only a broker's endpoint".into()));
+    }
+    call.respond(response, None).await
 }
 
 async fn find(
@@ -132,6 +155,12 @@ pub(super) async fn find_coordinator(mut call: Call<'_>) -> Result<(), Fault> {
         response.with_error_code(error_code).with_error_message(error_message)
     };
     call.respond(response, None).await
+}
+
+/// The brokers that this client can use.
+fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
+    let (id, host, port) = this_broker(connection)?;
+    Ok(vec![MetadataResponseBroker::default().with_node_id(id).with_host(host).with_port(port)])
 }
 
 fn this_broker(connection: &Connection) -> Result<(BrokerId, StrBytes, i32), Fault> {

@@ -18,6 +18,9 @@ use crate::connection::Connection;
 use crate::fault::Fault;
 use crate::wire::Output;
 
+/// What Telegraf sends unless told otherwise, whatever is advertised. It predates today's batches, but Telegraf reads
+/// them all the same. It is not advertised, so that a client that cannot is told so.
+pub(super) const TELEGRAF_VERSION: i16 = 3;
 /// A response takes no more partitions once it holds this much, whatever the client allows. Under pressure, less.
 const RESPONSE_BYTES: usize = 1 << 20;
 /// What one partition costs while its fetch waits, and in the response.
@@ -47,7 +50,12 @@ struct Wanted {
 }
 
 pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
-    let connection = call.connection;
+    let (connection, version) = (call.connection, call.head.version);
+    if version == TELEGRAF_VERSION {
+        // The next version differs only by an isolation level, after four numbers.
+        let (numbers, topics) = call.body.split_at_checked(16).ok_or(Fault::Malformed("it ends early"))?;
+        (call.body, call.head.version) = ([numbers, &[0], topics].concat().into(), version + 1);
+    }
     let mut fetch = Fetch::new(connection, call.decode()?);
     let names_bytes: usize = fetch.topics.iter().map(|(name, _)| 2 * name.len() + 64).sum();
     let bookkeeping_bytes = names_bytes + fetch.partitions.len() * PARTITION_BYTES + HANDLER_BYTES;
@@ -71,10 +79,7 @@ pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
     let mut grant = call.reserve(bookkeeping_bytes + records_bytes).await;
     drop(call.grant);
     fetch.read(connection, response_bytes, records_bytes).await;
-    fetch
-        .into_response(call.head.correlation_id, call.head.version)
-        .send(&connection.socket, &mut grant)
-        .await
+    fetch.into_response(call.head.correlation_id, version).send(&connection.socket, &mut grant).await
 }
 
 impl Fetch {
@@ -205,8 +210,13 @@ impl Fetch {
                 let (start, end) = partition
                     .as_ref()
                     .map_or((-1, -1), |partition| (partition.start().0, partition.high_watermark().0));
+                output.i32(index).i16(partition.err().unwrap_or(0)).i64(end);
+                if version == TELEGRAF_VERSION {
+                    output.records(batches);
+                    continue;
+                }
                 let last_stable = end;
-                output.i32(index).i16(partition.err().unwrap_or(0)).i64(end).i64(last_stable);
+                output.i64(last_stable);
                 if version >= 5 {
                     output.i64(start);
                 }

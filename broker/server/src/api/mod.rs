@@ -1,11 +1,15 @@
 //! The requests that are served, one module for each family.
 
+mod alter_configs;
 mod cluster;
+mod configs;
 mod fetch;
+mod log_dirs;
 mod offsets;
 pub(crate) mod produce;
 mod producers;
 mod question;
+mod results;
 mod topics;
 
 use std::ops::RangeInclusive;
@@ -28,13 +32,19 @@ use crate::wire::{self, Input, Output};
 const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, 0..=9),
     (ApiKey::Fetch, 4..=12),
-    (ApiKey::ListOffsets, 1..=6),
+    (ApiKey::ListOffsets, 1..=7),
     (ApiKey::Metadata, 0..=12),
     (ApiKey::FindCoordinator, 0..=4),
     (ApiKey::ApiVersions, 0..=4),
     (ApiKey::CreateTopics, 2..=7),
     (ApiKey::DeleteTopics, 1..=6),
     (ApiKey::DeleteRecords, 0..=2),
+    (ApiKey::CreatePartitions, 0..=3),
+    (ApiKey::DescribeConfigs, 1..=4),
+    (ApiKey::AlterConfigs, 0..=2),
+    (ApiKey::IncrementalAlterConfigs, 0..=1),
+    (ApiKey::DescribeCluster, 0..=2),
+    (ApiKey::DescribeLogDirs, 1..=4),
     (ApiKey::InitProducerId, 0..=4),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeProducers, 0..=0),
@@ -76,8 +86,11 @@ impl Head {
         let Some((key, versions)) = VERSIONS.iter().find(|&&(known, _)| known as i16 == key) else {
             return Err(unsupported);
         };
-        let is_supported =
-            versions.contains(&version) && (*key != ApiKey::Produce || version >= FIRST_PRODUCE_VERSION);
+        let is_supported = match key {
+            ApiKey::Produce if version < FIRST_PRODUCE_VERSION => false,
+            ApiKey::Fetch if version == fetch::TELEGRAF_VERSION => true,
+            _ => versions.contains(&version),
+        };
         if is_supported {
             let client_id_bytes = input.string_length()?;
             input.skip(client_id_bytes).await?;
@@ -151,6 +164,12 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::FindCoordinator => Box::pin(cluster::find_coordinator(call)).await,
         ApiKey::CreateTopics => Box::pin(topics::create_topics(call)).await,
         ApiKey::DeleteTopics => Box::pin(topics::delete_topics(call)).await,
+        ApiKey::CreatePartitions => Box::pin(topics::create_partitions(call)).await,
+        ApiKey::DescribeConfigs => Box::pin(configs::describe_configs(call)).await,
+        ApiKey::AlterConfigs => Box::pin(alter_configs::replace(call)).await,
+        ApiKey::IncrementalAlterConfigs => Box::pin(alter_configs::change(call)).await,
+        ApiKey::DescribeCluster => Box::pin(cluster::describe_cluster(call)).await,
+        ApiKey::DescribeLogDirs => Box::pin(log_dirs::describe_log_dirs(call)).await,
         ApiKey::InitProducerId => Box::pin(producers::init_producer_id(call)).await,
         ApiKey::DescribeProducers => Box::pin(producers::describe_producers(call)).await,
         ApiKey::ApiVersions => Box::pin(api_versions(call)).await,

@@ -25,6 +25,7 @@ use crate::fault::Fault;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
+const MAX_TIMESTAMP: i64 = -3;
 /// In place of a replica's id: asks for the end of the log, not the high watermark.
 const DEBUGGING_REPLICA: i32 = -2;
 
@@ -72,13 +73,16 @@ async fn find(
         LATEST if wants_log_end => node.log_end(partition),
         LATEST => partition.high_watermark(),
         EARLIEST => partition.start(),
-        ..0 => {
+        ..0 if timestamp_ms != MAX_TIMESTAMP || call.head.version < 7 => {
             return Err(Denial::new(Code::UnsupportedVersion, "this kind of offset needs a later version"));
         }
         _ => {
             let _batch = call.reserve(MAX_BATCH_BYTES).await;
             smol::future::yield_now().await;
-            return Ok(node.find_by_time(partition, timestamp_ms).await?);
+            return Ok(match timestamp_ms {
+                MAX_TIMESTAMP => node.find_latest(partition).await?,
+                _ => node.find_by_time(partition, timestamp_ms).await?,
+            });
         }
     };
     Ok(Some((offset, -1, node.epoch_at(partition, offset))))

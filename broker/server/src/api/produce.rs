@@ -80,6 +80,8 @@ pub(crate) async fn read(
             input.want(9).await?;
             let (index, batch_bytes) = (input.i32()?, input.length()?);
             let partition = refusal.clone().map_or_else(|| led_partition(topic.as_ref(), index, -1), Err);
+            let partition =
+                partition.and_then(|partition| check_size(topic.as_ref(), batch_bytes).map(|()| partition));
             parts.push(Part::Partition {
                 index,
                 outcome: append(connection, head, input, partition, batch_bytes).await?,
@@ -113,6 +115,16 @@ async fn read_topic(
     let name = str::from_utf8(input.take(name_bytes)?)
         .map_err(|_| Fault::Malformed("a topic's name is not UTF-8"))?;
     Ok((connection.node.topic(name).ok_or_else(|| name.to_owned()), input.length()?))
+}
+
+fn check_size(topic: Option<&Topic>, batch_bytes: usize) -> Result<(), Denial> {
+    if topic.and_then(|topic| topic.settings().max_batch_bytes()).is_some_and(|limit| batch_bytes > limit) {
+        return Err(Denial::new(
+            Code::MessageTooLarge,
+            "the batch is larger than the topic's max.message.bytes",
+        ));
+    }
+    Ok(())
 }
 
 async fn append(

@@ -1,79 +1,87 @@
-//! CreateTopics and DeleteTopics.
-
-use std::collections::BTreeMap;
+//! CreateTopics, CreatePartitions and DeleteTopics.
 
 use dormouse_net::FORCE_TAG;
-use dormouse_node::{Error, MAX_TOPICS, Node, Operation, Resource, TopicSettings};
+use dormouse_node::{Node, Operation, Resource, TopicSettings};
 use kafka_protocol::ResponseError as Code;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
-use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
+    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DeleteTopicsResponse,
+    TopicName,
 };
 use uuid::Uuid;
 
 use super::Call;
+use super::configs::Entry;
+use super::results::{Results, once_each, results_bytes};
 use crate::codes::Denial;
 use crate::fault::Fault;
 
-/// Kafka's numbers for where a setting's value comes from.
-const SET_ON_TOPIC: i8 = 1;
-const DEFAULT: i8 = 5;
-/// What one topic's result costs, with its settings or its reason.
-const RESULT_BYTES: usize = 1536;
+const NAMED_TWICE: &str = "the request names the topic twice";
 
-pub(super) async fn create_topics(mut call: Call<'_>) -> Result<(), Fault> {
-    let (request, node) = (call.decode::<CreateTopicsRequest>()?, &call.connection.node);
-    let reserved = call.reserve(results_bytes(request.topics.len())?).await;
-    let mut mentions = BTreeMap::<_, usize>::new();
-    request.topics.iter().for_each(|topic| *mentions.entry(&topic.name).or_default() += 1);
-
-    let mut response = CreateTopicsResponse::default();
-    for topic in &request.topics {
-        let created = match mentions.remove(&topic.name) {
-            Some(1) => match call.connection.require_creation(&topic.name) {
-                Ok(()) => create(node, topic, request.validate_only).await,
-                Err(denial) => Err(denial),
-            },
-            Some(_) => Err(Denial::new(Code::InvalidRequest, "the request names the topic twice")),
-            None => continue,
-        };
-        let refused = |denial: Denial| {
-            CreatableTopicResult::default().with_error_code(denial.code).with_error_message(denial.message())
-        };
-        response.topics.push(created.unwrap_or_else(refused).with_name(topic.name.clone()));
-    }
-    call.respond(response, Some(reserved)).await
+/// A topic that has been made, or could be.
+struct Created {
+    id: Uuid,
+    partition_count: usize,
+    replication_factor: i16,
+    settings: TopicSettings,
 }
 
-async fn create(
-    node: &Node,
-    topic: &CreatableTopic,
-    validate_only: bool,
-) -> Result<CreatableTopicResult, Denial> {
-    let partition_count = partition_count(node, topic)?;
-    node.check_new_topic(&topic.name, partition_count)?;
+pub(super) async fn create_topics(mut call: Call<'_>) -> Result<(), Fault> {
+    let (request, version) = (call.decode::<CreateTopicsRequest>()?, call.head.version);
+    let topics = once_each(&request.topics, |topic| &topic.name)?;
+    let mut results = Results::begin(&mut call, topics.len(), version >= 5).await?;
+    for (topic, is_repeated) in topics {
+        let created = match is_repeated {
+            true => Err(Denial::invalid(NAMED_TWICE)),
+            false => create(&call, topic, request.validate_only).await,
+        };
+        results.output.string(Some(&topic.name));
+        if version >= 7 {
+            results.output.raw(created.as_ref().map_or(Uuid::nil(), |created| created.id).as_bytes());
+        }
+        let output = results.outcome(created.as_ref().err());
+        match created {
+            Ok(_)
+                if version >= 5 && !call.allows(Operation::DescribeConfigs, Resource::Topic(&topic.name)) =>
+            {
+                let (tagged_fields, tag, size_bytes) = (1, 0, 2);
+                output.i32(-1).i16(-1).length(Some(0)).raw(&[tagged_fields, tag, size_bytes]);
+                output.i16(Code::TopicAuthorizationFailed.code());
+                continue;
+            }
+            Ok(Created { partition_count, replication_factor, settings, .. }) if version >= 5 => {
+                output.i32(partition_count as i32).i16(replication_factor).length(Some(settings.all().len()));
+                settings
+                    .all()
+                    .for_each(|setting| _ = Entry::of_topic(setting).write(output).no_tagged_fields());
+            }
+            Err(_) if version >= 5 => _ = output.i32(-1).i16(-1).length(Some(0)),
+            _ => {}
+        }
+        output.end_item();
+    }
+    results.send(call).await
+}
+
+async fn create(call: &Call<'_>, topic: &CreatableTopic, validate_only: bool) -> Result<Created, Denial> {
+    let node = &call.connection.node;
+    call.connection.require_creation(&topic.name)?;
+    node.check_new_topic(&topic.name, 1)?;
     let mut settings = TopicSettings::default();
     for setting in &topic.configs {
-        settings.set(&setting.name, setting.value.as_deref().unwrap_or_default()).map_err(Error::from)?;
+        let no_value = || Denial::new(Code::InvalidConfig, "each setting needs a value");
+        settings.set(&setting.name, setting.value.as_deref().ok_or_else(no_value)?)?;
     }
-    let describe = |(name, value, is_set): (&'static str, &str, bool)| {
-        let source = if is_set { SET_ON_TOPIC } else { DEFAULT };
-        CreatableTopicConfigs::default()
-            .with_name(name.into())
-            .with_value(Some(value.to_owned().into()))
-            .with_config_source(source)
-    };
-    let result = CreatableTopicResult::default()
-        .with_error_message(None)
-        .with_configs(Some(settings.all().map(describe).collect()));
+    let partition_count = partition_count(node, topic)?;
+    node.check_new_topic(&topic.name, partition_count)?;
     let id = if validate_only {
         Uuid::nil()
     } else {
-        node.create_topic(&topic.name, partition_count, settings).await?.id()
+        node.create_topic(&topic.name, partition_count, settings.clone()).await?.id()
     };
-    Ok(result.with_topic_id(id).with_num_partitions(partition_count as i32).with_replication_factor(1))
+    Ok(Created { id, partition_count, replication_factor: 1, settings })
 }
 
 fn partition_count(node: &Node, topic: &CreatableTopic) -> Result<usize, Denial> {
@@ -109,6 +117,40 @@ fn partition_count(node: &Node, topic: &CreatableTopic) -> Result<usize, Denial>
     Ok(indexes.len())
 }
 
+pub(super) async fn create_partitions(mut call: Call<'_>) -> Result<(), Fault> {
+    let (request, version) = (call.decode::<CreatePartitionsRequest>()?, call.head.version);
+    let topics = once_each(&request.topics, |topic| &topic.name)?;
+    let mut results = Results::begin(&mut call, topics.len(), version >= 2).await?;
+    for (topic, is_repeated) in topics {
+        let grown = match is_repeated {
+            true => Err(Denial::invalid(NAMED_TWICE)),
+            false => grow(&call, topic, request.validate_only).await,
+        };
+        results.output.string(Some(&topic.name));
+        results.outcome(grown.as_ref().err()).end_item();
+    }
+    results.send(call).await
+}
+
+async fn grow(call: &Call<'_>, wanted: &CreatePartitionsTopic, validate_only: bool) -> Result<(), Denial> {
+    let node = &call.connection.node;
+    call.require(Operation::Alter, Resource::Topic(&wanted.name))?;
+    let topic = node.topic(&wanted.name).ok_or_else(Denial::unknown_topic)?;
+    let partition_count = wanted.count.max(0) as usize;
+    node.check_growth(&topic, partition_count)?;
+    if let Some(assignments) = &wanted.assignments
+        && (topic.partitions().len() + assignments.len() != partition_count
+            || assignments.iter().any(|assignment| assignment.broker_ids != [BrokerId(node.id().0)]))
+    {
+        let reason = format!("each new partition must be assigned to broker {} alone", node.id());
+        return Err(Denial::new(Code::InvalidReplicaAssignment, reason));
+    }
+    if !validate_only {
+        node.add_partitions(&topic, partition_count).await?;
+    }
+    Ok(())
+}
+
 pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, node) = (call.decode::<DeleteTopicsRequest>()?, &call.connection.node);
     let reserved = call.reserve(results_bytes(request.topics.len() + request.topic_names.len())?).await;
@@ -142,12 +184,4 @@ pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
         response.responses.push(result);
     }
     call.respond(response, Some(reserved)).await
-}
-
-fn results_bytes(topic_count: usize) -> Result<usize, Fault> {
-    if topic_count > MAX_TOPICS {
-        Err(Fault::Malformed("it names more than 1,024 topics"))
-    } else {
-        Ok(topic_count * RESULT_BYTES)
-    }
 }

@@ -37,6 +37,10 @@ impl Output {
         Ok(output)
     }
 
+    pub(crate) fn i8(&mut self, value: i8) -> &mut Self {
+        self.raw(&value.to_be_bytes())
+    }
+
     pub(crate) fn i16(&mut self, value: i16) -> &mut Self {
         self.raw(&value.to_be_bytes())
     }
@@ -82,6 +86,15 @@ impl Output {
         if self.is_flexible { self.raw(&[0]) } else { self }
     }
 
+    /// Ends one item of a list that may be long, so that no large buffer has to double.
+    pub(crate) fn end_item(&mut self) {
+        self.no_tagged_fields();
+        if self.last.len() >= UNCOPIED_BYTES {
+            self.last.shrink_to_fit();
+            self.earlier.push(std::mem::take(&mut self.last));
+        }
+    }
+
     /// Writes the response. If the peer stops reading, it loses the connection before others lose `grant`'s memory.
     pub(crate) async fn send(&mut self, socket: &Socket, grant: &mut Grant) -> Result<(), Fault> {
         let bytes = self.earlier.iter().chain([&self.last]).map(Vec::len).sum::<usize>();
@@ -114,7 +127,7 @@ impl Output {
         progress.watch(write, [Some(grant), None]).await
     }
 
-    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.last.extend_from_slice(bytes);
         self
     }

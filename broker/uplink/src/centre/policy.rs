@@ -14,7 +14,9 @@ use crate::position::{Intent, Reason};
 pub const LOOP_SUBJECT: &str = "uplink-loop";
 
 const MAX_SETTINGS_AGE: Duration = Duration::from_secs(3600);
-const SETTINGS: [&str; 3] = ["retention.ms", "cleanup.policy", "message.timestamp.type"];
+/// Only a Dormouse has the last.
+const SETTINGS: [&str; 4] =
+    ["retention.ms", "cleanup.policy", "message.timestamp.type", "retention.counts.from"];
 /// A record must have this long left at the centre, or a tenth of the retention, to count as delivered.
 const MARGIN_MS: i64 = 3_600_000;
 
@@ -82,16 +84,16 @@ impl Centre {
         }
         let names: Vec<_> = unknown.iter().map(|(name, ..)| *name).collect();
         let answers = match self.client.topic_settings(&names, &SETTINGS).await {
-            // A Dormouse, which ages records from their arrival.
-            Err(Error::Unsupported { .. }) => names.iter().map(|_| Ok(Default::default())).collect(),
+            Err(error @ Error::Unsupported { .. }) => vec![Err(error); names.len()],
             answers => answers?,
         };
         for ((name, wanted, id), answer) in unknown.into_iter().zip(answers) {
             match answer {
                 Ok(settings) => {
-                    let [retention, policy, timestamps] =
-                        SETTINGS.map(|name| settings.get(name).map_or("", |it| it));
-                    let ages_by_timestamp = policy.contains("delete") && timestamps != "LogAppendTime";
+                    let [retention, policy, timestamps, basis] =
+                        SETTINGS.map(|name| settings.get(name).map_or("", |it| &it.value));
+                    let ages_by_timestamp =
+                        policy.contains("delete") && timestamps != "LogAppendTime" && basis != "arrival";
                     wanted.retention_ms = retention.parse().ok().filter(|ms| *ms >= 0 && ages_by_timestamp);
                 }
                 // A topic that has only just been made is asked about again.

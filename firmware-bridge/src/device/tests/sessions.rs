@@ -67,6 +67,16 @@ fn a_reading_becomes_a_keyed_dated_record_in_its_devices_partition() {
 }
 
 #[test]
+fn a_resend_is_not_stored_again_when_the_topic_has_gained_partitions() {
+    let gateway = Gateway::new();
+    let (mut device, mut link, frame) = with_one_in_flight(&gateway);
+    assert_eq!(reply_to(&gateway, &mut link, &frame), Reply::Ack { stored: 2 });
+    let count = (2..).find(|&count| partition_for_key(b"d", count) != 0).unwrap();
+    gateway.run(gateway.node.add_partitions(&gateway.node.topic(TOPIC).unwrap(), count)).unwrap();
+    assert_eq!((carry_on(&gateway, &mut device), gateway.counts(TOPIC)), (0, vec![0, 1, 2]));
+}
+
+#[test]
 fn what_cannot_be_decoded_is_kept_whole_with_the_reason() {
     let gateway = Gateway::new();
     let mut device = Session::<Reading>::new("d", TOPIC, 0);
