@@ -5,6 +5,7 @@ mod clock;
 mod ids;
 mod memory;
 mod throttle;
+pub mod time;
 
 pub use budget::{Budget, Grant};
 pub use clock::{Clock, Guess, Now, SimTime, TimeSource, UNSET_CLOCK_HEADER, wall_clock_ms};

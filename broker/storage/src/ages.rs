@@ -42,6 +42,12 @@ impl Ages {
         self.0.last().map_or(Offset(0), |&(offset, _)| offset)
     }
 
+    /// Forgets that there were records from `end` on.
+    pub(crate) fn truncate(&mut self, end: Offset) {
+        self.0.truncate(self.0.partition_point(|&(offset, _)| offset < end) + 1);
+        self.0.iter_mut().for_each(|(offset, _)| *offset = end.min(*offset));
+    }
+
     /// Forgets the marks that only deleted records need.
     pub(crate) fn drop_before(&mut self, start: Offset) {
         self.0.retain(|&(offset, _)| offset > start);

@@ -15,7 +15,7 @@ use crate::producers::shard::{Evicted, Eviction};
 use crate::read::{ColdRead, Found};
 use crate::segment::{Segment, SegmentReader, SegmentWriter};
 use crate::tail::{Piece, next_block};
-use crate::{ColdProducer, LoadedProducer};
+use crate::{ColdProducer, ColdShard, LoadedProducer};
 
 const BOOKMARKS: usize = 256;
 
@@ -28,6 +28,7 @@ impl Task {
     pub fn kind(&self) -> &'static str {
         match self.0 {
             Job::Spill(_) => "spill",
+            Job::Patch(_) => "patch",
             Job::Evict(_) => "eviction",
             Job::Compact { .. } => "compaction",
             Job::Delete(_) => "deletion",
@@ -43,6 +44,7 @@ pub struct Done(pub(crate) io::Result<Outcome>);
 #[derive(Debug)]
 pub(crate) enum Job {
     Spill(Vec<Spill>),
+    Patch(Spill),
     Evict(Eviction),
     Compact {
         compaction: Box<Compaction>,
@@ -62,6 +64,7 @@ pub(crate) enum Job {
 pub(crate) enum Outcome {
     /// Each segment as it now is, or as it was if the filesystem is full.
     Spilled(Vec<(LogId, Result<Segment, Segment>)>),
+    Patched(LogId, Result<Segment, Segment>),
     /// Failing at these two loses nothing, so it does not stop the store.
     Evicted(Eviction, io::Result<Evicted>),
     Compacted(Box<Compaction>, io::Result<Option<Replacement>>),
@@ -150,6 +153,11 @@ impl Archive {
         Ok(LoadedProducer { wanted, state, is_damaged: entries.is_none() })
     }
 
+    /// Reads a file of producers. A damaged one has none.
+    pub fn load_shard(&self, ColdShard { shard, .. }: ColdShard) -> io::Result<ColdShard> {
+        Ok(ColdShard { shard, entries: shard.read(&*self.disk, self.salt)?.unwrap_or_default() })
+    }
+
     /// Frees its buffers until they are needed again.
     pub fn rest(&mut self) {
         self.packer = Packer::default();
@@ -162,18 +170,10 @@ impl Archive {
     fn try_run(&mut self, job: Job) -> io::Result<Outcome> {
         Ok(match job {
             Job::Spill(spills) => {
-                let outcome = |spill: Spill| match self.spill(&spill) {
-                    Ok(segment) => Ok((spill.log, Ok(segment))),
-                    Err(error) if is_full(&error) => {
-                        // Half a block would pass for damage.
-                        let file = if_present(self.disk.open(&spill.segment.name(spill.log)))?;
-                        file.map(|file| file.truncate(spill.segment.bytes)).transpose()?;
-                        Ok((spill.log, Err(spill.segment)))
-                    }
-                    Err(error) => Err(error),
-                };
-                Outcome::Spilled(spills.into_iter().map(outcome).collect::<Result<_, _>>()?)
+                let outcome = |spill: Spill| Ok((spill.log, self.spill_if_room(spill)?));
+                Outcome::Spilled(spills.into_iter().map(outcome).collect::<io::Result<_>>()?)
             }
+            Job::Patch(spill) => Outcome::Patched(spill.log, self.spill_if_room(spill)?),
             Job::Evict(eviction) => {
                 let outcome = eviction.run(&*self.disk, self.salt);
                 Outcome::Evicted(eviction, outcome)
@@ -208,6 +208,18 @@ impl Archive {
                 Outcome::CheckpointFinished(head)
             }
         })
+    }
+
+    fn spill_if_room(&mut self, spill: Spill) -> io::Result<Result<Segment, Segment>> {
+        match self.spill(&spill) {
+            Err(error) if is_full(&error) => {
+                // Half a block would pass for damage.
+                let file = if_present(self.disk.open(&spill.segment.name(spill.log)))?;
+                file.map(|file| file.truncate(spill.segment.bytes)).transpose()?;
+                Ok(Err(spill.segment))
+            }
+            written => written.map(Ok),
+        }
     }
 
     pub(crate) fn spill(&mut self, Spill { log, segment, pieces }: &Spill) -> io::Result<Segment> {

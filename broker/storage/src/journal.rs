@@ -39,6 +39,15 @@ pub(crate) enum Change {
     Remove {
         log: LogId,
     },
+    Truncate {
+        log: LogId,
+        end: Offset,
+    },
+    /// It comes before the appends of its commit, and may lie among them.
+    Settle {
+        log: LogId,
+        end: Option<Offset>,
+    },
 }
 
 /// All that has changed since the last commit.

@@ -1,10 +1,13 @@
 //! One log: segments on disk, then a tail in memory.
 
+use std::collections::VecDeque;
+
 use dormouse_base::{LeaderEpoch, LogId, Offset};
 use serde::{Deserialize, Serialize};
 
 use crate::Limits;
 use crate::ages::Ages;
+use crate::producers::Undo;
 use crate::read::{ColdRead, Query, Read};
 use crate::segment::Segment;
 use crate::tail::Tail;
@@ -18,6 +21,8 @@ pub struct Span {
     pub start: Offset,
     /// Records before this survive a power cut.
     pub flushed: Offset,
+    /// Records before this are flushed, and will never be taken back.
+    pub settled: Offset,
     /// The offset that the next record gets.
     pub end: Offset,
 }
@@ -38,6 +43,14 @@ pub(crate) struct Log {
     /// The oldest tombstone that the last compaction kept.
     pub(crate) first_tombstone: Option<Offset>,
     pub(crate) max_segment_bytes: Option<u64>,
+    /// Records from here on may yet be truncated. `None` on a lone gateway.
+    pub(crate) settled: Option<Offset>,
+    /// What truncating each of those would do to its producer.
+    pub(crate) undo: VecDeque<Undo>,
+    /// The journal lost commits while the log was settled up to here.
+    pub(crate) doubted_from: Option<Offset>,
+    /// It is a copy that has passed over batches, so it does not know all who wrote them.
+    pub(crate) lacks_producers: bool,
     #[serde(skip)]
     pub(crate) compact_after_ms: u64,
     #[serde(skip)]
@@ -50,11 +63,21 @@ pub(crate) struct Log {
     /// The start that the journal was last told of.
     #[serde(skip)]
     pub(crate) sent_start: Offset,
+    #[serde(skip)]
+    pub(crate) sent_settled: Option<Offset>,
+    /// A truncation that the journal has yet to hear of.
+    #[serde(skip)]
+    pub(crate) truncated_to: Option<Offset>,
 }
 
 impl Log {
     pub(crate) fn span(&self) -> Span {
-        Span { start: self.start, flushed: self.flushed, end: self.end }
+        Span { start: self.start, flushed: self.flushed, settled: self.settled_end(), end: self.end }
+    }
+
+    /// Only records before this are deleted or compacted.
+    pub(crate) fn settled_end(&self) -> Offset {
+        self.settled.map_or(self.flushed, |settled| settled.min(self.flushed))
     }
 
     pub(crate) fn note_epoch(&mut self, epoch: LeaderEpoch, base: Offset) {
@@ -64,7 +87,7 @@ impl Log {
     }
 
     pub(crate) fn read(&self, log: LogId, mut query: Query) -> Read {
-        (query.from, query.until) = (query.from.max(self.start), query.until.min(self.flushed));
+        (query.from, query.until) = (query.from.max(self.start), query.until.min(self.end));
         let later =
             &self.segments[self.segments.partition_point(|segment| segment.offsets.end <= query.from)..];
         let mut wanted = later.iter().take_while(|segment| segment.offsets.start < query.until);

@@ -92,20 +92,15 @@ impl ColdRead {
         position: Option<u64>,
         packer: &mut Packer,
     ) -> io::Result<(Found, u64)> {
-        let query = &self.query;
+        let query = &self.query();
         let is_wanted = |block: &BlockHeader| {
             block.offsets().end > query.from && block.latest_timestamp_ms() >= query.since_ms
         };
         let mut position = position.map_or_else(|| reader.seek(is_wanted), Ok)?;
-        let end = self.segment.offsets.end.min(query.until);
-        let mut found = Found {
-            batches: Vec::new(),
-            next: query.from.max(self.segment.offsets.start),
-            damage: Vec::new(),
-        };
+        let mut found = Found { batches: Vec::new(), next: query.from, damage: Vec::new() };
         // A search by time passes over blocks unseen, so the first gap that it meets proves nothing.
         let mut is_contiguous = query.since_ms == i64::MIN;
-        while found.next < end {
+        while found.next < query.until {
             let Some(block) = reader.next_header(position)? else {
                 if is_contiguous {
                     self.pass_damage(&mut found, self.segment.offsets.end);
@@ -123,7 +118,14 @@ impl ColdRead {
             }
             (found.next, position) = (found.next.max(block.offsets().end), block.end_position());
         }
+        found.next = found.next.min(self.segment.offsets.end);
         Ok((found, position))
+    }
+
+    fn query(&self) -> Query {
+        let Query { from, until, .. } = self.query;
+        let within = &self.segment.offsets;
+        Query { from: from.max(within.start), until: until.min(within.end), ..self.query }
     }
 
     /// Adds the block's batches, and says whether it has got past all of them.
@@ -134,7 +136,7 @@ impl ColdRead {
         packer: &mut Packer,
         found: &mut Found,
     ) -> bool {
-        let (query, start) = (&self.query, found.batches.len());
+        let (query, start) = (&self.query(), found.batches.len());
         if start > 0 && start + pack.and_then(Pack::raw_bytes).unwrap_or(0) > query.max_bytes {
             // The next read starts with this block, which would otherwise be inflated twice.
             return false;
@@ -164,6 +166,7 @@ impl ColdRead {
     }
 
     pub(crate) fn pass_damage(&self, found: &mut Found, to: Offset) {
+        let to = to.min(self.segment.offsets.end);
         if found.next < to {
             found.damage.push(Damage { log: self.log, offsets: found.next..to });
             found.next = to;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
-use dormouse_base::{LogId, ProducerId};
+use dormouse_base::{LogId, Offset, ProducerId};
 use dormouse_records::Batches;
 
 use crate::archive::is_full;
@@ -82,6 +82,7 @@ pub fn open(disk: Arc<dyn Disk>, limits: Limits) -> Result<Storage, Error> {
             "the journal is missing or cut short: an unknown number of acknowledged records are lost"
         );
         storage.lost_offsets += UNKNOWN_LOSS;
+        storage.store.doubt_all();
         for log in storage.store.logs().collect::<Vec<_>>() {
             storage.store.skip_to(log, storage.store.span(log).end + UNKNOWN_LOSS);
         }
@@ -141,12 +142,15 @@ impl Storage {
             start + if was_stopped { CLEAN_SEARCH_BYTES.min(journal_bytes) } else { journal_bytes };
         // For each log that has not been written to since some damage, how many offsets it may have lost.
         let mut in_doubt = BTreeMap::<LogId, i64>::new();
+        let mut known_at_damage = None::<BTreeSet<LogId>>;
         while let Some(commit) = self.journal.replay_next(limit)? {
             if commit.follows_damage {
                 let lost = commit.offsets.start.saturating_sub(self.store.state.offsets_given) as i64;
                 log::error!("the journal is damaged: up to {lost} acknowledged records are lost");
                 self.store.logs().for_each(|log| *in_doubt.entry(log).or_default() += lost);
                 self.lost_offsets += lost;
+                self.store.doubt_all();
+                known_at_damage.get_or_insert_with(|| self.store.logs().collect());
             }
             self.apply(&commit, packer, |log| _ = in_doubt.remove(&log))?;
             self.store.replayed(commit.offsets.end, commit.running_ms, self.journal.position());
@@ -160,6 +164,11 @@ impl Storage {
             limit = start + journal_bytes;
         }
         in_doubt.into_iter().for_each(|(log, lost)| self.store.skip_to(log, self.store.span(log).end + lost));
+        for (id, log) in &mut self.store.state.logs {
+            if known_at_damage.as_ref().is_some_and(|known| !known.contains(id)) {
+                log.doubted_from = Some(Offset(0));
+            }
+        }
         Ok(())
     }
 
@@ -183,6 +192,8 @@ impl Storage {
                         .for_each(|batch| self.store.replay(log, batch, Some(Pack::stored(pack))));
                     is_certain(log);
                 }
+                Change::Truncate { log, end } => self.store.cut(log, end),
+                Change::Settle { log, end } => self.store.replay_settle(log, end),
                 Change::Trim { log, start } => self.store.trim(log, start),
                 Change::Remove { log } => {
                     self.store.remove(log);
@@ -295,7 +306,7 @@ fn match_segments(disk: &dyn Disk, state: &mut State, files: &Files) -> io::Resu
     state.producers.shards.iter().for_each(|shard| _ = unknown.remove(&shard.name()));
     let mut short = Vec::new();
     for (&log, segments) in state.logs.iter_mut().map(|(id, log)| (id, &mut log.segments)) {
-        for segment in segments {
+        for segment in segments.iter_mut().filter(|segment| !segment.is_borrowed) {
             let name = segment.name(log);
             unknown.remove(&name);
             let bytes = files.get(&name).copied().unwrap_or(0);

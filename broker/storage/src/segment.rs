@@ -20,7 +20,7 @@ const WINDOW_BYTES: usize = 16 << 10;
 /// Small blocks are gathered into writes of this size.
 const WRITE_BYTES: usize = 64 << 10;
 
-/// What is known of a segment without reading it.
+/// What is known of a segment without reading it. After a truncation or a patch, its file holds more than its offsets.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Segment {
     pub(crate) file: u64,
@@ -29,11 +29,13 @@ pub(crate) struct Segment {
     pub(crate) max_timestamp_ms: i64,
     /// Takes no more blocks.
     pub(crate) is_sealed: bool,
+    /// A patch has split the file, and a later segment answers for its size and its deletion.
+    pub(crate) is_borrowed: bool,
 }
 
 impl Segment {
     pub(crate) fn empty(file: u64, base: Offset) -> Self {
-        Self { file, offsets: base..base, bytes: 0, max_timestamp_ms: -1, is_sealed: false }
+        Self { file, offsets: base..base, bytes: 0, max_timestamp_ms: -1, is_sealed: false, is_borrowed: false }
     }
 
     pub(crate) fn name(&self, log: LogId) -> String {
@@ -42,7 +44,7 @@ impl Segment {
 
     /// The space that it takes on a filesystem.
     pub(crate) fn disk_bytes(&self) -> u64 {
-        self.bytes.next_multiple_of(PAGE_BYTES)
+        if self.is_borrowed { 0 } else { self.bytes.next_multiple_of(PAGE_BYTES) }
     }
 }
 

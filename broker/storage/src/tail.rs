@@ -111,6 +111,19 @@ impl Tail {
         self.pieces.shrink_to(2 * self.pieces.len());
     }
 
+    /// Drops the batches that pass `end`.
+    pub(crate) fn truncate(&mut self, end: Offset, limits: &Limits) {
+        let dropped = self.pieces.split_off(self.index_of(end));
+        for piece in &dropped {
+            self.raw_bytes -= piece.batches.len();
+            self.memory_bytes -= piece.memory_bytes();
+        }
+        let batches = dropped.iter().flat_map(|piece| Batches::new(&piece.batches));
+        for batch in batches.take_while(|batch| batch.end_offset() <= end) {
+            self.push(batch.bytes().to_vec(), limits);
+        }
+    }
+
     /// The pieces that hold `offset` or later ones.
     pub(crate) fn pieces_from(&self, offset: Offset) -> impl Iterator<Item = &Piece> {
         self.pieces.range(self.index_of(offset)..)

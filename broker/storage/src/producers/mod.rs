@@ -68,6 +68,16 @@ impl ProducerState {
     }
 }
 
+/// What a batch changed, in case it is truncated.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Undo {
+    /// Where the batch ends.
+    pub(crate) end: Offset,
+    pub(crate) producer: ProducerId,
+    /// What was in memory before it.
+    pub(crate) before: Option<ProducerState>,
+}
+
 /// What memory says of a producer.
 pub(crate) enum Known<'a> {
     Yes(&'a ProducerState),
@@ -79,11 +89,11 @@ pub(crate) enum Known<'a> {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Producers {
     /// These are newer than any in a shard. A state with no batches says that no shard has the key either.
-    states: BTreeMap<Key, ProducerState>,
+    pub(crate) states: BTreeMap<Key, ProducerState>,
     /// In the order of their keys.
     pub(crate) shards: Vec<Shard>,
     /// No producer with a higher id has been forgotten.
-    forgotten_up_to: Option<ProducerId>,
+    pub(crate) forgotten_up_to: Option<ProducerId>,
     #[serde(skip)]
     uses: u64,
 }
@@ -117,9 +127,10 @@ impl Producers {
         Some(id) <= self.forgotten_up_to
     }
 
-    pub(crate) fn record(&mut self, log: LogId, header: &Header) {
-        let Some(producer) = header.producer() else { return };
-        let state = self.states.entry((producer.id, log)).or_default();
+    pub(crate) fn record(&mut self, log: LogId, header: &Header) -> Option<Undo> {
+        let producer = header.producer()?;
+        let mut before = None;
+        let state = self.states.entry((producer.id, log)).and_modify(|it| before = Some(*it)).or_default();
         if state.epoch != producer.epoch {
             *state = ProducerState { epoch: producer.epoch, ..ProducerState::default() };
         }
@@ -131,6 +142,14 @@ impl Producers {
             record_count: header.record_count,
         };
         (state.last_timestamp_ms, state.used) = (header.max_timestamp_ms, self.uses);
+        Some(Undo { end: header.end_offset(), producer: producer.id, before })
+    }
+
+    pub(crate) fn undo(&mut self, log: LogId, Undo { producer, before, .. }: Undo) {
+        match before {
+            Some(state) => self.states.insert((producer, log), state),
+            None => self.states.remove(&(producer, log)),
+        };
     }
 
     /// Keeps what a shard said of a key that is not in memory.
@@ -143,13 +162,21 @@ impl Producers {
         self.states.retain(|&(_, log), _| is_live(log));
     }
 
-    /// Among the half of the producers that have been idle longest, the most that belong in one shard.
-    pub(crate) fn coldest(&mut self, max_entries: usize) -> (Option<Shard>, Entries) {
-        let mut uses: Vec<u64> = self.states.values().map(|state| state.used).collect();
-        let median = *uses.select_nth_unstable(self.states.len() / 2).1;
+    /// Among the half of the settled producers that have been idle longest, the most that belong in one shard.
+    pub(crate) fn coldest(
+        &mut self,
+        max_entries: usize,
+        settled_end: impl Fn(LogId) -> Offset,
+    ) -> (Option<Shard>, Entries) {
+        let is_settled = |key: &Key, state: &ProducerState| state.latest().end_offset() <= settled_end(key.1);
+        let settled = self.states.iter().filter(|(key, state)| is_settled(key, state));
+        let mut uses: Vec<u64> = settled.map(|(_, state)| state.used).collect();
+        let middle = uses.len() / 2;
+        let median = if uses.is_empty() { 0 } else { *uses.select_nth_unstable(middle).1 };
         self.states.retain(|_, state| state.used > median || state.latest().record_count > 0);
         let cold = || {
-            self.states.iter().filter(|(_, state)| state.used <= median).map(|(&key, &state)| (key, state))
+            let all = self.states.iter().map(|(&key, &state)| (key, state));
+            all.filter(|(key, state)| state.used <= median && is_settled(key, state))
         };
         let mut counts = vec![0; self.shards.len().max(1)];
         cold().for_each(|(key, _)| counts[self.shard_index(key)] += 1);

@@ -9,7 +9,7 @@ use crate::disk::PAGE_BYTES;
 use crate::journal::{Change, Commit, Written};
 
 /// More than the changes of one log take in a commit, beside their batches.
-const CHANGE_BYTES: usize = 48;
+const CHANGE_BYTES: usize = 80;
 
 /// What becomes true when the commit that is being written has been flushed.
 #[derive(Debug)]
@@ -77,6 +77,11 @@ impl Store {
         Some(commit)
     }
 
+    /// The logs in the commit that is being written.
+    pub fn logs_in_commit(&self) -> impl Iterator<Item = LogId> {
+        self.commit.iter().flat_map(|commit| &commit.ends).map(|&(id, _)| id)
+    }
+
     /// Takes the outcome of the last commit, and returns the logs that it changed.
     pub fn commit_done(&mut self, written: Written) -> Vec<LogId> {
         let InFlight { ends, garbage, snapshot } = self.commit.take().expect("a commit was taken");
@@ -104,7 +109,9 @@ impl Store {
     /// Forgets that replayed changes were changes: the journal has them.
     pub(crate) fn replayed(&mut self, offsets_given: u64, running_ms: u64, journal_end: u64) {
         for id in std::mem::take(&mut self.changed) {
-            self.state.logs.entry(id).and_modify(|log| log.sent_start = log.start);
+            self.state.logs.entry(id).and_modify(|log| {
+(log.sent_start, log.sent_settled, log.truncated_to) = (log.start, log.settled, None)
+});
         }
         self.space.deletable.append(&mut self.space.doomed);
         (self.state.offsets_given, self.offsets_sent) = (offsets_given, offsets_given);
@@ -117,6 +124,10 @@ impl Store {
             commit.changes.push(Change::Remove { log: id });
             return None;
         };
+        commit.changes.extend(log.truncated_to.take().map(|end| Change::Truncate { log: id, end }));
+        if std::mem::replace(&mut log.sent_settled, log.settled) != log.settled {
+            commit.changes.push(Change::Settle { log: id, end: log.settled });
+        }
         for piece in log.tail.pieces_from(log.sent) {
             if piece.is_large {
                 commit.changes.push(Change::AppendLarge { log: id, bytes: 0 });

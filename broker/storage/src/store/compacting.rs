@@ -53,7 +53,7 @@ impl Store {
         }
         let old_enough =
             if policy.min_lag.is_zero() { log.flushed } else { log.ages.older_than(policy.min_lag, now_ms) };
-        let until = old_enough.min(pinned_from).min(log.flushed);
+        let until = old_enough.min(pinned_from).min(log.settled_end());
         let tombstones_expire_before = log.cleaned.older_than(policy.tombstone_age, now_ms);
         let has_expired_tombstone = log.first_tombstone.is_some_and(|first| first < tombstones_expire_before);
         if has_expired_tombstone || is_dirty_enough(log, until, policy, &self.limits, now_ms) {
@@ -145,7 +145,18 @@ impl Store {
         log.segments.splice(first..first + old.len(), [new.clone()]);
         self.space.file_bytes += new.disk_bytes();
         self.unflushed.insert((id, new.file), 0);
-        old.iter().for_each(|segment| self.supersede(segment.file, segment.name(id), segment.disk_bytes()));
+        for segment in old.iter().filter(|segment| !segment.is_borrowed) {
+            self.supersede(segment.file, segment.name(id), segment.disk_bytes());
+        }
+    }
+
+    /// Gives up any compaction of a log whose segments are about to change. No task may have the log.
+    pub(super) fn stop_compacting(&mut self, id: LogId) {
+        match std::mem::take(&mut self.compacting) {
+            Compacting::Planned { log, .. } if log == id => {}
+            Compacting::Paused(compaction) if compaction.log == id => self.abandon(&compaction),
+            other => self.compacting = other,
+        }
     }
 
     fn abandon(&mut self, compaction: &Compaction) {

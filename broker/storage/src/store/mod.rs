@@ -2,6 +2,8 @@
 
 mod commits;
 mod compacting;
+mod copies;
+mod patches;
 mod producers;
 mod retention;
 mod tasks;
@@ -19,7 +21,8 @@ use serde::{Deserialize, Serialize};
 use self::commits::InFlight;
 use self::compacting::Compacting;
 pub use self::compacting::CompactionPolicy;
-pub use self::producers::{ColdProducer, LoadedProducer};
+use self::patches::Patch;
+pub use self::producers::{ColdProducer, ColdShard, LoadedProducer, ProducerPage};
 pub use self::retention::Retention;
 use self::retention::Space;
 use self::tasks::Checkpointing;
@@ -103,6 +106,9 @@ pub struct Store {
     unflushed: BTreeMap<(LogId, u64), u64>,
     checkpointing: Checkpointing,
     compacting: Compacting,
+    patch: Option<Patch>,
+    /// The length of all logs' undo lists.
+    unsettled_batches: usize,
     space: Space,
 }
 
@@ -110,6 +116,7 @@ impl Store {
     pub(crate) fn new(mut state: State, limits: Limits, journal_position: u64) -> Self {
         for log in state.logs.values_mut() {
             (log.sent, log.flushed, log.sent_start) = (log.end, log.end, log.start);
+            log.sent_settled = log.settled;
         }
         Self {
             limits,
@@ -133,6 +140,8 @@ impl Store {
             unflushed: BTreeMap::new(),
             checkpointing: Checkpointing::default(),
             compacting: Compacting::None,
+            patch: None,
+            unsettled_batches: state.logs.values().map(|log| log.undo.len()).sum(),
             space: Space::new(&state, &limits),
             state,
         }
@@ -179,7 +188,9 @@ impl Store {
     pub fn room(&self, bytes: usize, rank: Rank) -> Room {
         let is_internal = rank == Rank::Internal;
         let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
-        let fits_producers = is_internal || self.state.producers.len() < self.limits.producers;
+        // Unsettled producers cannot leave memory, and might be waiting for this very batch to be copied.
+        let fits_producers = is_internal
+            || self.state.producers.len() < self.limits.producers + self.unsettled_batches;
         let fits_memory = fits_producers && self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
         // Small batches are copied several times on their way to the journal, so a commit takes fewer of them.
         let commit_limit = if bytes < self.limits.large_batch_bytes() {
@@ -204,19 +215,23 @@ impl Store {
     /// Adds a batch to the end of a log and returns its offsets. The caller has seen [`Room::Ready`].
     pub fn append(&mut self, log: LogId, epoch: LeaderEpoch, mut batch: ValidBatch) -> Range<Offset> {
         batch.place(self.span(log).end, epoch);
-        let offsets = batch.batch().base_offset()..batch.batch().end_offset();
-        self.state.offsets_given += (offsets.end - offsets.start) as u64;
-        self.unsent_bytes += batch.batch().bytes().len();
+        self.append_placed(log, batch.into_bytes())
+    }
+
+    /// Adds a batch that has its place already: the log's end. The caller has seen [`Room::Ready`].
+    pub fn append_placed(&mut self, log: LogId, batch: Vec<u8>) -> Range<Offset> {
+        self.unsent_bytes += batch.len();
         self.is_shedding = false;
         self.changed.insert(log);
-        self.extend(log, batch.into_bytes());
+        let offsets = self.extend(log, batch);
+        self.state.offsets_given += (offsets.end - offsets.start) as u64;
         offsets
     }
 
     /// Deletes the records before `start`. The next commit makes it last.
     pub fn trim(&mut self, id: LogId, start: Offset) {
-        if let Some(log) = self.state.logs.get_mut(&id).filter(|log| start.min(log.flushed) > log.start) {
-            log.start = start.min(log.flushed);
+        if let Some(log) = self.state.logs.get_mut(&id).filter(|log| start.min(log.settled_end()) > log.start) {
+            log.start = start.min(log.settled_end());
             self.changed.insert(id);
             self.drop_deleted(id);
         }
@@ -226,13 +241,14 @@ impl Store {
     pub fn remove(&mut self, id: LogId) {
         let Some(log) = self.state.logs.remove(&id) else { return };
         self.tail_bytes -= log.tail.memory_bytes();
+        self.unsettled_batches -= log.undo.len();
         log.segments.iter().for_each(|segment| self.discard(id, segment));
         self.state.damage.retain(|damage| damage.log != id);
         self.ripe.remove(&id);
         self.changed.insert(id);
     }
 
-    /// Reads flushed batches.
+    /// Reads batches, flushed or not.
     pub fn read(&self, id: LogId, query: Query) -> Read {
         match self.state.logs.get(&id) {
             Some(log) => log.read(id, query),
@@ -290,14 +306,22 @@ impl Store {
     }
 
     /// Adds a batch that has its offsets already.
-    fn extend(&mut self, id: LogId, bytes: Vec<u8>) {
+    fn extend(&mut self, id: LogId, bytes: Vec<u8>) -> Range<Offset> {
         let header = Batch::first(&bytes).expect("only whole batches are appended").header();
         let log = self.state.logs.entry(id).or_default();
         log.note_epoch(header.leader_epoch, header.base_offset);
         log.end = header.end_offset();
-        self.state.producers.record(id, &header);
+        if i64::from(header.record_count) < header.end_offset() - header.base_offset {
+            log.lacks_producers = true;
+        } else if let Some(undo) = self.state.producers.record(id, &header)
+            && log.settled.is_some_and(|settled| settled < log.end)
+        {
+            log.undo.push_back(undo);
+            self.unsettled_batches += 1;
+        }
         self.replay_bytes += bytes.len() as u64;
         self.restore_tail(id, bytes);
+        header.base_offset..header.end_offset()
     }
 
     /// Puts a batch in a tail, and changes nothing else.
@@ -308,6 +332,10 @@ impl Store {
 
     /// Adds a batch from the journal.
     pub(crate) fn replay(&mut self, id: LogId, batch: Batch<'_>, pack: Option<Pack>) {
+        if batch.base_offset() < self.span(id).end {
+            // The truncation was in a damaged commit.
+            self.cut(id, batch.base_offset());
+        }
         self.skip_to(id, batch.base_offset());
         self.extend(id, batch.bytes().to_vec());
         self.change_tail(id, |log| {

@@ -1,13 +1,15 @@
 //! Moves producers between memory and disk, so that there can be any number of them.
 
+use std::collections::BTreeMap;
 use std::io;
 
-use dormouse_base::{LogId, ProducerId, throttled};
+use dormouse_base::{LogId, Offset, ProducerId, throttled};
+use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::ProducerState;
 use crate::archive::Job;
-use crate::producers::shard::{Evicted, Eviction, Shard};
+use crate::producers::shard::{Entries, Evicted, Eviction, Shard};
 use crate::producers::{Key, Known};
 
 /// The list of shards stays in memory, so it has a limit. With the default sizes they hold over four million.
@@ -30,7 +32,82 @@ pub struct LoadedProducer {
     pub(crate) is_damaged: bool,
 }
 
+/// A file of producers, which the [`Archive`](crate::Archive) must load ahead of any task taken later.
+#[derive(Clone, Debug)]
+pub struct ColdShard {
+    pub(crate) shard: Shard,
+    pub(crate) entries: Entries,
+}
+
+/// Some of a log's producers, for a copy that [lacks](Store::lacks_producers) them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProducerPage {
+    states: Vec<(ProducerId, ProducerState)>,
+    forgotten_up_to: Option<ProducerId>,
+    /// Where the next page starts, unless this is the last.
+    pub next: Option<ProducerId>,
+}
+
 impl Store {
+    /// The settled state of a log's producers, starting at `from`. If some are cold, load them and ask again.
+    pub fn producer_page(
+        &self,
+        log: LogId,
+        from: ProducerId,
+        loaded: Option<ColdShard>,
+    ) -> Result<ProducerPage, ColdShard> {
+        let Self { state: super::State { producers, logs, .. }, limits, .. } = self;
+        let shard = producers.shards.iter().find(|shard| shard.last >= (from, log)).copied();
+        let cold = match (shard, loaded) {
+            (None, _) => Vec::new(),
+            (Some(shard), Some(loaded)) if loaded.shard == shard => loaded.entries,
+            (Some(shard), _) => return Err(ColdShard { shard, entries: Vec::new() }),
+        };
+        let mut next = shard.map(|Shard { last, .. }| ProducerId(last.0.0 + i64::from(last.1 >= log)));
+        let mut warm: BTreeMap<_, _> = (producers.states.range((from, log)..))
+            .filter(|&(&(id, of), _)| of == log && next.is_none_or(|next| id < next))
+            .take(limits.shard_entries() + 1)
+            .map(|(&(id, _), &state)| (id, Some(state)))
+            .collect();
+        if warm.len() > limits.shard_entries() {
+            next = warm.pop_last().map(|(id, _)| id);
+        }
+        for undo in logs.get(&log).into_iter().flat_map(|log| log.undo.iter().rev()) {
+            warm.entry(undo.producer).and_modify(|state| *state = undo.before);
+        }
+        let is_on_page = |id, of| of == log && id >= from && next.is_none_or(|next| id < next);
+        let cold = cold.into_iter().filter(|&((id, of), _)| is_on_page(id, of)).map(|((id, _), it)| (id, it));
+        let states: BTreeMap<_, _> = cold.chain(warm.into_iter().filter_map(|(id, it)| Some((id, it?)))).collect();
+        let states = states.into_iter().filter(|(_, state)| state.latest().record_count > 0).collect();
+        Ok(ProducerPage { states, forgotten_up_to: producers.forgotten_up_to, next })
+    }
+
+    /// Takes in another replica's page. What they all say lasts once [`is_checkpointed`](Self::is_checkpointed).
+    pub fn adopt_producers(&mut self, id: LogId, page: ProducerPage) {
+        let (log, producers) = (self.state.logs.entry(id).or_default(), &mut self.state.producers);
+        producers.forgotten_up_to = producers.forgotten_up_to.max(page.forgotten_up_to);
+        // Batches past the end will be copied in their turn.
+        for (producer, state) in page.states.into_iter().filter(|(_, it)| it.latest().end_offset() <= log.end) {
+            let is_newer = |own: &ProducerState| own.latest().end_offset() > state.latest().end_offset();
+            if let Some(first) = log.undo.iter_mut().find(|undo| undo.producer == producer) {
+                if first.end > state.latest().end_offset() && !first.before.as_ref().is_some_and(is_newer) {
+                    first.before = Some(state);
+                }
+            } else if !producers.states.get(&(producer, id)).is_some_and(is_newer) {
+                producers.restore((producer, id), Some(state));
+            }
+        }
+        if page.next.is_none() {
+            log.lacks_producers = false;
+            self.request_checkpoint();
+        }
+    }
+
+    /// Whether a copy has passed over batches since it last [adopted](Self::adopt_producers) all producers.
+    pub fn lacks_producers(&self, log: LogId) -> bool {
+        self.state.logs.get(&log).is_some_and(|log| log.lacks_producers)
+    }
+
     /// A producer's last batches in a log, flushed or not. If it is cold, [load](Self::producer_loaded) it and ask again.
     pub fn producer(&self, log: LogId, id: ProducerId) -> Result<Option<&ProducerState>, ColdProducer> {
         match self.state.producers.get((id, log)) {
@@ -66,17 +143,19 @@ impl Store {
     }
 
     pub(super) fn producer_target(&self) -> usize {
-        if self.is_shedding { self.limits.shard_entries() } else { self.limits.producers * 7 / 8 }
+        let settled = if self.is_shedding { self.limits.shard_entries() } else { self.limits.producers * 7 / 8 };
+        settled + self.unsettled_batches
     }
 
     pub(super) fn eviction_job(&mut self) -> Option<Job> {
         if self.space.is_refusing || self.state.producers.len() <= self.producer_target() {
             return None;
         }
-        let max_entries = self.limits.shard_entries();
-        let (shard, entries) = self.state.producers.coldest(max_entries);
+        let (max_entries, count) = (self.limits.shard_entries(), self.state.producers.len());
+        let settled_end = |id| self.state.logs.get(&id).and_then(|log| log.settled).unwrap_or(Offset(i64::MAX));
+        let (shard, entries) = self.state.producers.coldest(max_entries, settled_end);
         if entries.is_empty() {
-            return self.eviction_job();
+            return if self.state.producers.len() < count { self.eviction_job() } else { None };
         }
         let (live_logs, files) = (self.logs().collect(), [self.new_file(), self.new_file()]);
         Some(Job::Evict(Eviction { shard, entries, live_logs, max_entries, files }))

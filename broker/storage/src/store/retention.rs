@@ -166,7 +166,7 @@ impl Store {
 
     pub(super) fn discard(&mut self, log: LogId, segment: &Segment) {
         self.space.garbage_bytes += segment.disk_bytes();
-        self.space.doomed.push((segment.name(log), segment.disk_bytes()));
+        self.space.doomed.extend((!segment.is_borrowed).then(|| (segment.name(log), segment.disk_bytes())));
     }
 
     /// Deletes a file whose contents are now in another, as soon as no checkpoint needs it.
@@ -196,7 +196,7 @@ impl Store {
             for segment in log
                 .segments
                 .iter()
-                .take_while(|segment| segment.offsets.end <= expendable_before.min(log.flushed))
+                .take_while(|segment| segment.offsets.end <= expendable_before.min(log.settled_end()))
             {
                 let end = segment.offsets.end;
                 candidates.push((

@@ -52,6 +52,11 @@ impl Store {
         (self.checkpointing.is_requested, self.checkpointing.is_final) = (true, true);
     }
 
+    /// Whether the checkpoint that was last asked for is complete.
+    pub fn is_checkpointed(&self) -> bool {
+        !self.checkpointing.is_requested && matches!(self.checkpointing.step, Step::None)
+    }
+
     /// Starts a checkpoint of what has been replayed. Nothing may be waiting for a commit.
     pub(crate) fn checkpoint_without_commit(&mut self) {
         let snapshot = self.snapshot();
@@ -94,6 +99,7 @@ impl Store {
         } else {
             self.eviction_job().or_else(|| self.spill_job()).or_else(|| self.checkpoint_job())
         };
+        let job = job.or_else(|| self.patch_job());
         let job = job.or_else(|| if self.checkpointing.is_final { None } else { self.compaction_job() })?;
         (self.has_task, self.checkpointing.has_turn) = (true, matches!(job, Job::Spill(_) | Job::Evict(_)));
         Some(Task(job))
@@ -107,6 +113,7 @@ impl Store {
             Ok(Outcome::Spilled(segments)) => {
                 segments.into_iter().for_each(|(id, segment)| self.spilled(id, segment))
             }
+            Ok(Outcome::Patched(id, segment)) => self.patched(id, segment),
             Ok(Outcome::Evicted(eviction, outcome)) => self.evicted(&eviction, outcome),
             Ok(Outcome::Compacted(compaction, outcome)) => self.compaction_stepped(compaction, outcome),
             Ok(Outcome::Deleted { bytes }) => self.space.deleted(bytes),
@@ -231,12 +238,15 @@ impl Store {
                 // The log was removed meanwhile.
                 None => self.space.doomed.push((segment.name(id), 0)),
             },
-            Err(unchanged) => {
-                self.space.is_refusing = true;
-                self.space.deletable.extend((unchanged.bytes == 0).then(|| (unchanged.name(id), 0)));
-            }
+            Err(unchanged) => self.refused(id, &unchanged),
         }
         self.drop_deleted(id);
+    }
+
+    /// The filesystem had no room for more of a segment.
+    pub(super) fn refused(&mut self, id: LogId, segment: &Segment) {
+        self.space.is_refusing = true;
+        self.space.deletable.extend((segment.bytes == 0).then(|| (segment.name(id), 0)));
     }
 }
 
