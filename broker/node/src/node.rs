@@ -200,6 +200,16 @@ impl Node {
         &self.0.config.clock
     }
 
+    /// How long this node has run, over all of its starts. It can lose what has passed since the last flush.
+    pub fn running_ms(&self) -> u64 {
+        self.store().running_ms()
+    }
+
+    /// Whether there is an uplink.
+    pub fn is_mirrored(&self) -> bool {
+        self.0.config.mirrored
+    }
+
     /// The memory budget.
     pub fn memory(&self) -> &Memory {
         &self.0.config.memory

@@ -75,6 +75,8 @@ struct PartitionState {
     high_watermark: Cell<Offset>,
     /// None when there is no uplink.
     mirrored: Cell<Option<Offset>>,
+    /// The first record that a live reader has yet to read.
+    unread: Cell<Option<Offset>>,
     is_deleted: Cell<bool>,
     changed: Event,
     /// Tasks that wait for an append. Unlike a listener, a place here costs no allocation.
@@ -101,6 +103,7 @@ impl Partition {
             start: Cell::default(),
             high_watermark: Cell::default(),
             mirrored: Cell::new((is_mirrored && settings.is_some()).then_some(Offset(0))),
+            unread: Cell::default(),
             is_deleted: Cell::default(),
             changed: Event::new(),
             appenders: RefCell::default(),
@@ -147,6 +150,12 @@ impl Partition {
         self.0.mirrored.set(None);
     }
 
+    /// Says where the slowest live reader is. From there on, being mirrored does not make records give way on a
+    /// full disk. This is not stored.
+    pub fn set_unread(&self, offset: Option<Offset>) {
+        self.0.unread.set(offset);
+    }
+
     /// How many of the records before `end` have yet to reach the centre.
     pub fn owed_before(&self, end: Offset) -> i64 {
         self.0.mirrored.get().map_or(0, |mirrored| (end - mirrored.max(self.start())).max(0))
@@ -178,6 +187,7 @@ impl Partition {
         let Some(mirrored) = self.0.mirrored.get() else { return own };
         // A compacted topic is state: its oldest records may be the only ones of their keys.
         let expendable = if self.is_compacted() { Offset(0) } else { mirrored };
+        let expendable = self.0.unread.get().map_or(expendable, |unread| unread.min(expendable));
         Retention {
             pinned_from: mirrored,
             copied_before: mirrored,

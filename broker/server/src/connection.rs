@@ -20,6 +20,7 @@ use smol::future::{FutureExt, yield_now};
 use crate::api::produce::{self, Produced};
 use crate::api::{self, Head};
 use crate::fault::Fault;
+use crate::groups::Groups;
 use crate::wire::Input;
 
 const MAX_UNANSWERED: usize = 64;
@@ -28,6 +29,7 @@ const REQUESTS_PER_TURN: u32 = 16;
 
 pub(crate) struct Connection {
     pub(crate) node: Node,
+    pub(crate) groups: Rc<Groups>,
     pub(crate) socket: Socket,
     pub(crate) principal: RefCell<Principal>,
     pub(crate) advertised: Option<Rc<Address>>,
@@ -41,9 +43,10 @@ pub(crate) struct Connection {
     reader: Cell<Option<Waker>>,
 }
 
-pub(crate) async fn run(node: Node, socket: Socket, advertised: Option<Rc<Address>>) {
+pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, advertised: Option<Rc<Address>>) {
     let connection = Connection {
         node,
+        groups,
         principal: RefCell::new(Principal::unchallenged(socket.peer_addr().ip())),
         socket,
         advertised,

@@ -4,6 +4,7 @@ mod api;
 mod codes;
 mod connection;
 mod fault;
+mod groups;
 mod rights;
 mod wire;
 
@@ -14,6 +15,7 @@ use dormouse_net::Listener;
 use dormouse_net::client::Address;
 use dormouse_node::Node;
 use smol::LocalExecutor;
+use smol::future::FutureExt;
 
 /// Serves Kafka's clients, and returns only if the system fails.
 ///
@@ -25,9 +27,12 @@ pub async fn serve(
     executor: &LocalExecutor<'_>,
 ) -> io::Error {
     let advertised = advertised.map(Rc::new);
+    let groups = groups::Groups::new(&node);
+    let coordinator = executor.spawn(groups.clone().run());
     listener
         .serve(executor, &node.memory().sessions, |socket| {
-            connection::run(node.clone(), socket, advertised.clone())
+            connection::run(node.clone(), groups.clone(), socket, advertised.clone())
         })
+        .or(coordinator)
         .await
 }

@@ -1,4 +1,4 @@
-//! Where things are: Metadata, DescribeCluster and FindCoordinator.
+//! Where things are: Metadata and DescribeCluster.
 
 use std::collections::BTreeSet;
 
@@ -6,14 +6,12 @@ use dormouse_base::NodeId;
 use dormouse_node::{Error, Operation, Partition, Resource, Topic};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
-use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
-    BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
-    FindCoordinatorResponse, MetadataRequest, MetadataResponse, TopicName,
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -21,8 +19,6 @@ use super::Call;
 use crate::codes::Denial;
 use crate::connection::Connection;
 use crate::fault::Fault;
-
-const GROUP: i8 = 0;
 
 pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, version, node) =
@@ -131,34 +127,8 @@ fn describe_partition(partition: &Partition) -> MetadataResponsePartition {
         .with_isr_nodes(brokers(&leadership.in_sync))
 }
 
-/// A group's client is sent here, where it finds that the group APIs are absent and says so at once.
-pub(super) async fn find_coordinator(mut call: Call<'_>) -> Result<(), Fault> {
-    let request: FindCoordinatorRequest = call.decode()?;
-    let (id, host, port) = this_broker(call.connection)?;
-    let found = match request.key_type {
-        GROUP => {
-            Coordinator::default().with_node_id(id).with_host(host).with_port(port).with_error_message(None)
-        }
-        _ => Coordinator::default()
-            .with_node_id(BrokerId(-1))
-            .with_port(-1)
-            .with_error_code(Code::InvalidRequest.code())
-            .with_error_message(Some("transactions and share groups are not supported".into())),
-    };
-    let response = if call.head.version >= 4 {
-        let coordinators = request.coordinator_keys.into_iter().map(|key| found.clone().with_key(key));
-        FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
-    } else {
-        let Coordinator { node_id, host, port, error_code, error_message, .. } = found;
-        let response =
-            FindCoordinatorResponse::default().with_node_id(node_id).with_host(host).with_port(port);
-        response.with_error_code(error_code).with_error_message(error_message)
-    };
-    call.respond(response, None).await
-}
-
 /// The brokers that this client can use.
-fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
+pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
     let (id, host, port) = this_broker(connection)?;
     Ok(vec![MetadataResponseBroker::default().with_node_id(id).with_host(host).with_port(port)])
 }

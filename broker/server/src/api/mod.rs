@@ -4,6 +4,7 @@ mod alter_configs;
 mod cluster;
 mod configs;
 mod fetch;
+mod groups;
 mod log_dirs;
 mod offsets;
 pub(crate) mod produce;
@@ -34,7 +35,19 @@ const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Fetch, 4..=12),
     (ApiKey::ListOffsets, 1..=7),
     (ApiKey::Metadata, 0..=12),
+    (ApiKey::OffsetCommit, 2..=9),
+    (ApiKey::OffsetFetch, 1..=9),
     (ApiKey::FindCoordinator, 0..=4),
+    (ApiKey::JoinGroup, 0..=9),
+    (ApiKey::Heartbeat, 0..=4),
+    (ApiKey::LeaveGroup, 0..=5),
+    (ApiKey::SyncGroup, 0..=5),
+    (ApiKey::DescribeGroups, 0..=6),
+    (ApiKey::ListGroups, 0..=5),
+    (ApiKey::DeleteGroups, 0..=2),
+    (ApiKey::OffsetDelete, 0..=0),
+    (ApiKey::ConsumerGroupHeartbeat, 0..=1),
+    (ApiKey::ConsumerGroupDescribe, 0..=1),
     (ApiKey::ApiVersions, 0..=4),
     (ApiKey::CreateTopics, 2..=7),
     (ApiKey::DeleteTopics, 1..=6),
@@ -52,6 +65,8 @@ const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
 /// A handler's future, with what it allocates in order to wait.
 const HANDLER_BYTES: usize = 2 << 10;
 const FIRST_PRODUCE_VERSION: i16 = 3;
+/// How much of its client id a group's member is known by.
+const MAX_CLIENT_ID_BYTES: usize = 200;
 
 /// A request's header.
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +107,13 @@ impl Head {
             _ => versions.contains(&version),
         };
         if is_supported {
-            let client_id_bytes = input.string_length()?;
+            let mut client_id_bytes = input.string_length()?;
+            if matches!(key, ApiKey::JoinGroup | ApiKey::ConsumerGroupHeartbeat) {
+                let kept_bytes = client_id_bytes.min(MAX_CLIENT_ID_BYTES);
+                input.want(kept_bytes).await?;
+                input.client_id = input.take(kept_bytes)?.utf8_chunks().map(|it| it.valid()).collect();
+                client_id_bytes -= kept_bytes;
+            }
             input.skip(client_id_bytes).await?;
             input.is_flexible = key.request_header_version(version) > 1;
             input.skip_tagged_fields().await?;
@@ -107,6 +128,7 @@ impl Head {
 pub(crate) struct Call<'a> {
     connection: &'a Connection,
     head: Head,
+    client_id: String,
     body: Bytes,
     /// Pays for the decoded request, and for a response of the same order of size.
     grant: Grant,
@@ -151,6 +173,7 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
     let call = Call {
         connection,
         head,
+        client_id: std::mem::take(&mut input.client_id),
         body: input.bytes(input.left_bytes(), None).await?.into(),
         grant: input.finish(),
     };
@@ -161,7 +184,6 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::OffsetForLeaderEpoch => Box::pin(offsets::offset_for_leader_epoch(call)).await,
         ApiKey::DeleteRecords => Box::pin(offsets::delete_records(call)).await,
         ApiKey::Metadata => Box::pin(cluster::metadata(call)).await,
-        ApiKey::FindCoordinator => Box::pin(cluster::find_coordinator(call)).await,
         ApiKey::CreateTopics => Box::pin(topics::create_topics(call)).await,
         ApiKey::DeleteTopics => Box::pin(topics::delete_topics(call)).await,
         ApiKey::CreatePartitions => Box::pin(topics::create_partitions(call)).await,
@@ -173,7 +195,7 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::InitProducerId => Box::pin(producers::init_producer_id(call)).await,
         ApiKey::DescribeProducers => Box::pin(producers::describe_producers(call)).await,
         ApiKey::ApiVersions => Box::pin(api_versions(call)).await,
-        key => Err(Fault::Unsupported { key: key as i16, version: head.version }),
+        key => groups::answer(key, call).await,
     }
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct Input<'a> {
     left_bytes: usize,
     /// Whether it uses compact lengths and tagged fields.
     pub(crate) is_flexible: bool,
+    /// Kept only of a request that joins a group.
+    pub(crate) client_id: String,
     /// What the request holds, which it loses if it stalls while others wait.
     pub(crate) grant: Option<Grant>,
     progress: Progress,
@@ -39,6 +41,7 @@ impl<'a> Input<'a> {
             end: 0,
             left_bytes: 0,
             is_flexible: false,
+            client_id: String::new(),
             grant: None,
             progress: Progress::default(),
         }

@@ -148,6 +148,11 @@ impl Store {
         self.state.running_ms = self.started_ms + uptime.as_millis() as u64;
     }
 
+    /// How long the gateway has run, over all of its starts.
+    pub fn running_ms(&self) -> u64 {
+        self.state.running_ms
+    }
+
     /// The logs that exist.
     pub fn logs(&self) -> impl Iterator<Item = LogId> {
         self.state.logs.keys().copied()
