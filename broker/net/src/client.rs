@@ -7,11 +7,14 @@
 mod address;
 mod connection;
 mod error;
+mod login;
 mod metadata;
 mod partitions;
 mod question;
 mod routing;
+mod security;
 mod settings;
+mod token;
 mod traffic;
 
 use std::cell::{Cell, RefCell};
@@ -27,12 +30,14 @@ pub use metadata::{Metadata, NewTopic, PartitionInfo, TopicInfo};
 pub use partitions::{KnownProducer, OffsetQuery};
 pub use question::Reply;
 pub use routing::Target;
+pub use security::Security;
 pub use settings::TopicSetting;
 pub use traffic::ip_bytes;
 
 /// Connections to the brokers of one cluster, each opened on first use.
 pub struct Client {
     bootstrap: Bootstrap,
+    security: Security,
     max_response_bytes: usize,
     patience: Cell<Duration>,
     /// A connection leaves this map while it is in use and returns only after a whole exchange, so a
@@ -49,12 +54,18 @@ impl Client {
     pub fn new(bootstrap: impl Into<Bootstrap>, patience: Duration, max_response_bytes: usize) -> Self {
         Self {
             bootstrap: bootstrap.into(),
+            security: Security::default(),
             max_response_bytes,
             patience: Cell::new(patience),
             idle: RefCell::default(),
             brokers: RefCell::default(),
             traffic_bytes: Rc::default(),
         }
+    }
+
+    /// Uses TLS, or logs in, on every connection.
+    pub fn with_security(self, security: Security) -> Self {
+        Self { security, ..self }
     }
 
     /// The brokers that the client was given.
@@ -106,8 +117,15 @@ impl Client {
         {
             return Ok(connection);
         }
-        Connection::open(broker, self.patience.get(), self.max_response_bytes, self.traffic_bytes.clone())
-            .await
+        let traffic_bytes = self.traffic_bytes.clone();
+        Box::pin(Connection::open(
+            broker,
+            &self.security,
+            self.patience.get(),
+            self.max_response_bytes,
+            traffic_bytes,
+        ))
+        .await
     }
 
     /// Connects to whichever broker is cheapest to reach.

@@ -2,14 +2,19 @@
 
 pub mod client;
 pub mod sasl;
+pub mod tls;
 
 mod listener;
+mod lobby;
 mod ration;
 mod reactor;
+mod secret;
 mod socket;
+mod tcp;
 
 pub use listener::Listener;
 pub use ration::rationed;
+pub use secret::Secret;
 pub use socket::Socket;
 
 /// The API key, ours alone, by which a Dormouse is asked something. A broker that offers it is a Dormouse.
@@ -17,3 +22,6 @@ pub const QUESTION_KEY: i16 = 25_700;
 
 /// The tagged field, ours alone, by which DeleteTopics and DeleteRecords delete even records that are owed upstream.
 pub const FORCE_TAG: i32 = 10_000;
+
+/// The one subject on which any user may ask a question: which of its topics an uplink here would send back to it.
+pub const LOOP_SUBJECT: &str = "uplink-loop";

@@ -1,9 +1,12 @@
 //! Accepts connections for as long as the memory budget has room for them.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
+use std::pin::Pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use dormouse_base::{Budget, throttled};
@@ -12,12 +15,15 @@ use smol::future::FutureExt;
 use smol::{Async, LocalExecutor, Timer};
 
 use crate::Socket;
+use crate::lobby::{Lobby, Seat};
 use crate::reactor::Reactor;
+use crate::tcp::Tcp;
+use crate::tls::ServerTls;
 
 /// A whole site reconnects at once after a restart.
 const BACKLOG: i32 = 4096;
-/// What a connection costs beside its future: the task's header and its entry in the reactor.
-const OVERHEAD_BYTES: usize = 256;
+/// What a connection costs beside its future: the task's header, its socket and its entry in the reactor.
+const OVERHEAD_BYTES: usize = 256 + Socket::HEAP_BYTES;
 /// Descriptors that are kept for storage and the uplink.
 const SPARE_FILES: u64 = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -27,6 +33,8 @@ pub struct Listener {
     listener: Async<TcpListener>,
     address: SocketAddr,
     reactor: Rc<Reactor>,
+    tls: Option<ServerTls>,
+    has_login: bool,
 }
 
 impl Listener {
@@ -38,7 +46,19 @@ impl Listener {
             address: listener.local_addr()?,
             listener: Async::new(listener)?,
             reactor: Rc::new(Reactor::new()?),
+            tls: None,
+            has_login: false,
         })
+    }
+
+    /// Speaks TLS, if `tls` is given. A connection's future first runs once its handshake is done.
+    pub fn with_tls(self, tls: Option<ServerTls>) -> Self {
+        Self { tls, ..self }
+    }
+
+    /// With `has_login`, a connection is a stranger's until [`Socket::admit`]. Strangers are few, and have a deadline.
+    pub fn with_login(self, has_login: bool) -> Self {
+        Self { has_login, ..self }
     }
 
     /// The bound address, with the port that the system chose if it was zero.
@@ -55,6 +75,7 @@ impl Listener {
         sessions: &Budget,
         handle: impl Fn(Socket) -> F,
     ) -> io::Error {
+        let lobby = (self.has_login || self.tls.is_some()).then(|| Lobby::new(sessions));
         let accept = async {
             loop {
                 let socket = match self.accept().await {
@@ -65,6 +86,10 @@ impl Listener {
                         continue;
                     }
                 };
+                let seat = match &lobby {
+                    Some(lobby) => Some(Box::pin(lobby.seat(socket.clone_handle())).await),
+                    None => None,
+                };
                 let Some(grant) = sessions.try_take(size_of::<F>() + OVERHEAD_BYTES) else {
                     throttled!(
                         Warn,
@@ -74,9 +99,20 @@ impl Listener {
                     continue;
                 };
                 // Boxed, since a future that is moved into an `async` block takes its space twice.
-                let connection = Box::pin(handle(socket));
+                let mut connection = Box::pin(handle(socket));
+                let Some(seat) = seat else {
+                    let task = async move {
+                        connection.await;
+                        drop(grant);
+                    };
+                    executor.spawn(task).detach();
+                    continue;
+                };
+                let (tls, has_login, sessions) = (self.tls.clone(), self.has_login, sessions.clone());
                 let task = async move {
-                    connection.await;
+                    if Box::pin(vet(seat, tls, has_login, sessions, connection.as_mut())).await {
+                        connection.await;
+                    }
                     drop(grant);
                 };
                 executor.spawn(task).detach();
@@ -96,6 +132,36 @@ impl Listener {
                 "the limit of {limit} open files (ulimit -n) is nearly reached"
             )));
         }
-        Socket::new(stream, peer, self.reactor.clone())
+        Tcp::new(stream, peer, self.reactor.clone()).map(Socket::new)
     }
+}
+
+/// Runs a connection for as long as it is a stranger's. Returns whether it was admitted, and should run on.
+async fn vet(
+    seat: Seat,
+    tls: Option<ServerTls>,
+    has_login: bool,
+    sessions: Budget,
+    mut connection: Pin<&mut dyn Future<Output = ()>>,
+) -> bool {
+    let socket = seat.socket();
+    let entry = async {
+        if let Some(tls) = tls
+            && let Err(error) = socket.shake_hands(&tls, &sessions).await
+        {
+            // Health checks connect and leave.
+            if !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) {
+                throttled!(Warn, "TLS with {} failed: {error}", socket.peer_addr());
+            }
+            return false;
+        }
+        !has_login
+            || poll_fn(|context| match connection.as_mut().poll(context) {
+                Poll::Ready(()) => Poll::Ready(false),
+                Poll::Pending if socket.is_admitted() => Poll::Ready(true),
+                Poll::Pending => Poll::Pending,
+            })
+            .await
+    };
+    seat.keep_during(entry).await
 }

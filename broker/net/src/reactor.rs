@@ -44,6 +44,10 @@ impl Direction {
         Poll::Pending
     }
 
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.waker.borrow().is_some()
+    }
+
     fn unblock(&self) {
         self.blocked.set(false);
         if let Some(waker) = self.waker.take() {

@@ -1,73 +1,92 @@
 //! An accepted connection.
 
+use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr};
 use std::rc::Rc;
-use std::task::Poll;
-use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use dormouse_base::Budget;
 
-use crate::reactor::{Direction, Reactor, Readiness};
+use crate::tcp::Tcp;
+use crate::tls::{ServerTls, Session};
 
-/// A peer that lost its power is noticed after about twice this, and its memory is freed.
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(120);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
-
-/// A TCP connection that costs one system call for each message read and one for each written.
+/// A connection, with or without TLS, that costs one system call for each small message read and one for each written.
 ///
-/// One future may read while another writes. Cancelling [`read`](Self::read) or [`write`](Self::write) loses nothing.
-pub struct Socket {
-    stream: TcpStream,
-    peer: SocketAddr,
-    readiness: Rc<Readiness>,
-    reactor: Rc<Reactor>,
-    key: usize,
+/// One future may read while another writes. Cancelling [`read`](Self::read) loses nothing. After a cancelled
+/// [`write`](Self::write), the next one must begin with the same bytes, since TLS may have sent some of them.
+pub struct Socket(Rc<Shared>);
+
+struct Shared {
+    tcp: Tcp,
+    tls: OnceCell<Box<RefCell<Session>>>,
+    is_admitted: Cell<bool>,
 }
 
 impl Socket {
-    pub(crate) fn new(stream: TcpStream, peer: SocketAddr, reactor: Rc<Reactor>) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&stream, true)?;
-        sockopt::set_tcp_keepidle(&stream, KEEPALIVE_IDLE)?;
-        sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
-        let (key, readiness) = reactor.register(&stream)?;
-        Ok(Self { stream, peer, readiness, reactor, key })
+    pub(crate) const HEAP_BYTES: usize = size_of::<Shared>();
+
+    pub(crate) fn new(tcp: Tcp) -> Self {
+        Self(Rc::new(Shared { tcp, tls: OnceCell::new(), is_admitted: Cell::new(false) }))
     }
 
     /// The other end.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.peer
+        self.0.tcp.peer
     }
 
     /// The address that the peer dialled.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.stream.local_addr()
+        self.0.tcp.stream.local_addr()
+    }
+
+    /// Whether it is inside TLS.
+    pub fn is_encrypted(&self) -> bool {
+        self.0.tls.get().is_some()
+    }
+
+    /// The common name in the client's certificate, if it has shown one that the listener trusts.
+    pub fn certificate_name(&self) -> Option<String> {
+        self.0.tls.get()?.borrow().certificate_name()
+    }
+
+    /// What a proof must cover so that it cannot be relayed from another server's TLS. Empty without TLS.
+    pub fn channel_binding(&self) -> Vec<u8> {
+        self.0.tls.get().map_or(Vec::new(), |tls| tls.borrow().binding.to_vec())
+    }
+
+    /// Says that the peer has authenticated, which lifts the limits on strangers. Call it from the connection's task.
+    pub fn admit(&self) {
+        self.0.is_admitted.set(true);
+    }
+
+    /// Ends the connection: writes fail from now on, and reads soon find its end.
+    pub fn shut_down(&self) {
+        self.0.tcp.stream.shutdown(Shutdown::Both).ok();
     }
 
     /// Reads into `buffer`, which must not be empty. Zero means that the peer has finished.
-    pub async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = when_ready(&self.readiness.read, || {
-            recv(&self.stream, &mut *buffer, RecvFlags::empty()).map(|(count, _)| count)
+    pub fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>> {
+        poll_fn(|context| match self.0.tls.get() {
+            None => self.0.tcp.poll_read(context, buffer),
+            Some(tls) => tls.borrow_mut().poll_read(&self.0.tcp, context, buffer),
         })
-        .await?;
-        // A short read emptied the socket, so there is no need to ask again before the next event.
-        self.readiness.read.blocked.set(count < buffer.len() && !self.readiness.closed.get());
-        Ok(count)
     }
 
     /// Waits until a read may have something to return, so that an idle connection needs no buffer.
     pub fn readable(&self) -> impl Future<Output = ()> {
-        let read = &self.readiness.read;
-        poll_fn(|context| if read.blocked.get() { read.park(context) } else { Poll::Ready(()) })
+        poll_fn(|context| match self.0.tls.get() {
+            None => self.0.tcp.poll_readable(context),
+            Some(tls) => tls.borrow_mut().poll_readable(&self.0.tcp, context, false),
+        })
     }
 
     /// Writes some of `bytes`.
-    pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        when_ready(&self.readiness.write, || send(&self.stream, bytes, SendFlags::NOSIGNAL)).await
+    pub fn write(&self, bytes: &[u8]) -> impl Future<Output = io::Result<usize>> {
+        poll_fn(|context| match self.0.tls.get() {
+            None => self.0.tcp.poll_write(context, bytes),
+            Some(tls) => tls.borrow_mut().poll_write(&self.0.tcp, context, bytes),
+        })
     }
 
     /// Writes all of `bytes`.
@@ -79,32 +98,33 @@ impl Socket {
     }
 
     /// Waits until the peer has finished sending, without reading. It stands in for a reader.
-    pub async fn closed(&self) {
-        poll_fn(|context| {
-            if self.readiness.closed.get() { Poll::Ready(()) } else { self.readiness.read.park(context) }
-        })
-        .await;
+    pub fn closed(&self) -> impl Future<Output = ()> {
+        poll_fn(|context| self.0.tcp.poll_closed(context))
+    }
+
+    pub(crate) fn clone_handle(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    pub(crate) fn is_admitted(&self) -> bool {
+        self.0.is_admitted.get()
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.0.tcp.is_awaited()
+    }
+
+    pub(crate) async fn shake_hands(&self, tls: &ServerTls, sessions: &Budget) -> io::Result<()> {
+        let session = Session::accept(&self.0.tcp, tls, sessions).await?;
+        self.0.tls.get_or_init(|| Box::new(RefCell::new(session)));
+        Ok(())
     }
 }
 
-fn when_ready(
-    direction: &Direction,
-    mut attempt: impl FnMut() -> Result<usize, Errno>,
-) -> impl Future<Output = io::Result<usize>> {
-    poll_fn(move |context| {
-        while !direction.blocked.get() {
-            match attempt() {
-                Err(Errno::AGAIN) => direction.blocked.set(true),
-                Err(Errno::INTR) => {}
-                result => return Poll::Ready(result.map_err(Into::into)),
-            }
-        }
-        direction.park(context)
-    })
-}
-
-impl Drop for Socket {
+impl Drop for Shared {
     fn drop(&mut self) {
-        self.reactor.deregister(self.key, &self.stream);
+        if let Some(tls) = self.tls.get_mut() {
+            tls.get_mut().say_goodbye(&self.tcp);
+        }
     }
 }

@@ -12,9 +12,9 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, Str
 use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use smol::{Timer, future};
 
-use super::traffic::{CONNECTION_BYTES, ip_bytes};
-use super::{Address, Error, Result};
-use crate::QUESTION_KEY;
+use super::traffic::{CONNECTION_BYTES, Metered};
+use super::{Address, Error, Result, Security, login};
+use crate::{QUESTION_KEY, tls};
 
 /// Mobile networks forget a quiet connection without telling either end, some after two minutes.
 const MAX_IDLE: Duration = Duration::from_secs(110);
@@ -49,6 +49,8 @@ apis! {
     MetadataRequest "Metadata" 4..=12,
     OffsetForLeaderEpochRequest "OffsetForLeaderEpoch" 2..=4,
     ProduceRequest "Produce" 3..=9,
+    SaslAuthenticateRequest "SaslAuthenticate" 0..=2,
+    SaslHandshakeRequest "SaslHandshake" 1..=1,
 }
 
 /// What a connection runs over.
@@ -63,44 +65,69 @@ pub(super) struct Connection {
     versions: Vec<(i16, VersionRange)>,
     correlation_id: i32,
     last_used: Instant,
-    traffic_bytes: Rc<Cell<u64>>,
+    /// When the broker will want a new login.
+    expiry: Option<Instant>,
 }
 
 impl Connection {
     pub async fn open(
         broker: &Address,
+        security: &Security,
         patience: Duration,
         max_response_bytes: usize,
         traffic_bytes: Rc<Cell<u64>>,
     ) -> Result<Self> {
         let unreachable = |cause| Error::Unreachable { broker: broker.clone(), cause };
-        let stream = within(patience, dial(broker, &traffic_bytes))
-            .await
-            .map_err(|error| unreachable(error.to_string()))?;
-        let mut connection = Self {
-            broker: broker.clone(),
-            stream: Box::new(stream),
-            max_response_bytes,
-            versions: vec![(ApiVersionsRequest::KEY, ApiVersionsRequest::USABLE)],
-            correlation_id: 0,
-            last_used: Instant::now(),
-            traffic_bytes,
-        };
-        let offered = match connection.call(&ApiVersionsRequest::default(), patience).await {
-            Ok(response) => response.api_keys,
-            Err(Error::Disconnected { .. }) => {
-                return Err(unreachable("it hung up without answering".into()));
+        let unusable = |error: io::Error| Error::Denied { broker: broker.clone(), cause: error.to_string() };
+        let config =
+            security.check().and_then(|()| security.tls.as_ref().map(|tls| tls.config()).transpose());
+        let config = config.map_err(unusable)?;
+        let dialled = within(patience, dial(broker, &traffic_bytes)).await;
+        let stream = Metered::new(dialled.map_err(|error| unreachable(error.to_string()))?, traffic_bytes);
+        let opened = async {
+            let (stream, binding): (Box<dyn Transport>, _) = match config {
+                None => (Box::new(stream), Vec::new()),
+                Some(config) => {
+                    let shaken = within(patience, tls::connect(config, &broker.host, stream)).await;
+                    if shaken.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+                        security.reload();
+                    }
+                    let (stream, binding) = shaken.map_err(|error| broken(broker, error, patience, true))?;
+                    (Box::new(stream), binding)
+                }
+            };
+            let mut connection = Self {
+                broker: broker.clone(),
+                stream,
+                max_response_bytes,
+                versions: vec![(ApiVersionsRequest::KEY, ApiVersionsRequest::USABLE)],
+                correlation_id: 0,
+                last_used: Instant::now(),
+                expiry: None,
+            };
+            connection.versions =
+                (connection.call(&ApiVersionsRequest::default(), patience).await?.api_keys.iter())
+                    .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }))
+                    .collect();
+            if let Some(login) = &security.login {
+                connection.expiry = login::log_in(&mut connection, login, &binding, patience).await?;
             }
-            Err(Error::TimedOut { .. }) => return Err(unreachable(format!("no answer within {patience:?}"))),
-            // Read as a length, the first bytes of HTTP, TLS or SSH are huge.
-            Err(Error::TooLarge { .. }) => return Err(connection.malformed("it speaks another protocol")),
-            Err(error) => return Err(error),
+            Ok(connection)
         };
-        connection.versions = offered
-            .iter()
-            .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }))
-            .collect();
-        Ok(connection)
+        opened.await.map_err(|error| match error {
+            Error::Disconnected { .. } if security.tls.is_some() => unreachable(
+                "it hung up without answering; does it use TLS, or demand a client certificate?".into(),
+            ),
+            Error::Disconnected { .. } => {
+                unreachable("it hung up without answering; does it demand TLS?".into())
+            }
+            Error::TimedOut { .. } => unreachable(format!("no answer within {patience:?}")),
+            // Read as a length, the first bytes of HTTP, TLS or SSH are huge.
+            Error::TooLarge { broker, .. } => {
+                Error::Malformed { broker, cause: "it speaks another protocol, such as TLS".into() }
+            }
+            error => error,
+        })
     }
 
     pub fn broker(&self) -> &Address {
@@ -110,7 +137,9 @@ impl Connection {
     /// Whether an idle connection is worth a request. A broker never speaks first, so anything to read
     /// means that it has hung up.
     pub async fn is_usable(&mut self) -> bool {
-        self.last_used.elapsed() < MAX_IDLE && future::poll_once(self.stream.read(&mut [0])).await.is_none()
+        self.last_used.elapsed() < MAX_IDLE
+            && self.expiry.is_none_or(|expiry| Instant::now() < expiry)
+            && future::poll_once(self.stream.read(&mut [0])).await.is_none()
     }
 
     pub async fn call<R: Api>(&mut self, request: &R, patience: Duration) -> Result<R::Response> {
@@ -174,7 +203,6 @@ impl Connection {
     }
 
     async fn send(&mut self, frames: BytesMut, patience: Duration) -> Result<()> {
-        self.traffic_bytes.update(|bytes| bytes + ip_bytes(frames.len()));
         self.write(frames, patience).await.map_err(|error| self.broken(error, patience))
     }
 
@@ -187,7 +215,6 @@ impl Connection {
         if size_bytes > limit_bytes {
             return Err(Error::TooLarge { broker: self.broker.clone(), size_bytes, limit_bytes });
         }
-        self.traffic_bytes.update(|bytes| bytes + ip_bytes(size.len() + size_bytes));
         let mut response = vec![0; size_bytes];
         self.read(&mut response, patience).await.map_err(|error| self.broken(error, patience))?;
         let mut response = Bytes::from(response);
@@ -218,15 +245,22 @@ impl Connection {
     }
 
     fn broken(&self, error: io::Error, patience: Duration) -> Error {
-        let broker = self.broker.clone();
-        match error.kind() {
-            io::ErrorKind::TimedOut => Error::TimedOut { broker, patience },
-            _ => Error::Disconnected { broker, cause: error.to_string() },
-        }
+        // TLS 1.3 refuses a client's certificate in place of the first response.
+        broken(&self.broker, error, patience, self.versions.len() == 1)
     }
 
     fn malformed(&self, cause: impl ToString) -> Error {
         Error::Malformed { broker: self.broker.clone(), cause: cause.to_string() }
+    }
+}
+
+/// `Denied` says that the caller's request was not sent, so it is only for a connection that `is_opening`.
+fn broken(broker: &Address, error: io::Error, patience: Duration, is_opening: bool) -> Error {
+    let broker = broker.clone();
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(cause) if is_opening => Error::Denied { broker, cause: tls::explain(cause) },
+        _ if error.kind() == io::ErrorKind::TimedOut => Error::TimedOut { broker, patience },
+        _ => Error::Disconnected { broker, cause: error.to_string() },
     }
 }
 

@@ -10,7 +10,7 @@ use super::Address;
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a call failed. After any but `Unreachable`, `Unsupported` and `NoLeader`, a request may have had
+/// Why a call failed. After any but `Unreachable`, `Denied`, `Unsupported` and `NoLeader`, a request may have had
 /// its effect.
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages explain the fields")]
@@ -18,6 +18,9 @@ pub enum Error {
     /// No session could be opened.
     #[error("cannot reach {broker}: {cause}")]
     Unreachable { broker: Address, cause: String },
+    /// TLS or the login failed. It counts as transient, since a clock gets set and credentials get replaced.
+    #[error("cannot authenticate with {broker}: {cause}")]
+    Denied { broker: Address, cause: String },
     /// The connection broke during a request.
     #[error("lost the connection to {broker}: {cause}")]
     Disconnected { broker: Address, cause: String },
@@ -56,9 +59,11 @@ impl Error {
     /// Whether the same call may succeed after a pause and fresh metadata.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Unreachable { .. } | Self::Disconnected { .. } | Self::TimedOut { .. } | Self::NoLeader => {
-                true
-            }
+            Self::Unreachable { .. }
+            | Self::Denied { .. }
+            | Self::Disconnected { .. }
+            | Self::TimedOut { .. }
+            | Self::NoLeader => true,
             Self::Malformed { .. } | Self::TooLarge { .. } | Self::Unsupported { .. } | Self::Unanswered => {
                 false
             }

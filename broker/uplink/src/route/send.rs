@@ -295,7 +295,9 @@ fn clamp(bytes: u64) -> usize {
 fn outcome(error: &Error) -> Outcome {
     use ResponseError::*;
     match error {
-        Error::Unreachable { .. } | Error::Unsupported { .. } | Error::NoLeader => Outcome::NotStored,
+        Error::Unreachable { .. } | Error::Denied { .. } | Error::Unsupported { .. } | Error::NoLeader => {
+            Outcome::NotStored
+        }
         Error::Refused { code, .. } => match code {
             NotEnoughReplicas | TopicAuthorizationFailed | ClusterAuthorizationFailed => Outcome::NotStored,
             MessageTooLarge | RecordListTooLarge => Outcome::TooLarge,
