@@ -4,9 +4,19 @@
 //! the same order holds the same metadata.
 
 mod command;
+mod leadership;
+mod members;
 mod metadata;
+mod placement;
+mod refusal;
 mod settings;
+#[cfg(test)]
+mod tests;
 
-pub use command::{Command, UnreadableCommand};
-pub use metadata::{Effect, Leadership, MAX_PARTITIONS, MAX_TOPICS, Metadata, Refusal, TopicMetadata};
+pub use command::{Command, Unreadable, decode, encode};
+pub use leadership::{Leadership, Move};
+pub use members::{Incarnation, MAX_NODES, Member, Start};
+pub use metadata::{MAX_PARTITIONS, MAX_TOPICS, Metadata, TopicMetadata};
+pub use placement::Replicas;
+pub use refusal::Refusal;
 pub use settings::{Setting, SettingChanges, TopicSettings, Values};

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use dormouse_base::{LeaderEpoch, LogId, NodeId, ProducerId};
+use dormouse_base::{LogId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Command, TopicSettings};
+use crate::{Command, Leadership, Member, Refusal, SettingChanges, TopicSettings};
 
 /// The most topics that users can have.
 pub const MAX_TOPICS: usize = 1_024;
@@ -22,6 +22,10 @@ pub struct Metadata {
     pub cluster_id: Uuid,
     /// The site's name, unless the user gives one.
     pub gateway_name: String,
+    /// The nodes.
+    pub nodes: BTreeMap<NodeId, Member>,
+    /// Who holds the internal partitions. They all follow this, so that one node, the coordinator, leads them all.
+    pub coordination: Leadership,
     /// The topics, by name.
     pub topics: BTreeMap<String, TopicMetadata>,
     /// The last log that was given to a partition. Log zero holds the commands.
@@ -37,69 +41,12 @@ pub struct TopicMetadata {
     pub id: Uuid,
     /// Whether it holds the gateway's own state.
     pub is_internal: bool,
+    /// Whether its number of replicas follows the size of the cluster.
+    pub has_default_factor: bool,
     /// What was set for it.
     pub settings: TopicSettings,
     /// Its partitions, in order.
     pub partitions: Vec<Leadership>,
-}
-
-/// Who holds a partition.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leadership {
-    /// Where its records are stored.
-    pub log: LogId,
-    /// The node that takes its writes.
-    pub leader: Option<NodeId>,
-    /// The leader's epoch.
-    pub epoch: LeaderEpoch,
-    /// The nodes that store it.
-    pub replicas: Vec<NodeId>,
-    /// Those that have all of its acknowledged records.
-    pub in_sync: Vec<NodeId>,
-}
-
-/// What a node must look at again after a command.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Effect {
-    /// No topic.
-    None,
-    /// Every topic.
-    AllTopics,
-    /// One topic, which is new, or has new settings, partitions or leaders.
-    Topic(String),
-    /// This topic is gone.
-    Deleted(String, TopicMetadata),
-}
-
-/// Why a command changed nothing.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    /// The name breaks Kafka's rules, or is kept for the gateway.
-    #[error(
-        "a topic's name is 1 to 249 letters, digits, '.', '_' and '-', is not '.' or '..', and does not start with '__dormouse'"
-    )]
-    Name,
-    /// The name is taken.
-    #[error("the topic already exists")]
-    Exists,
-    /// There is no such topic or partition.
-    #[error("there is no such topic or partition")]
-    Unknown,
-    /// A topic needs a partition.
-    #[error("a topic needs at least one partition")]
-    NoPartitions,
-    /// A topic can only gain partitions.
-    #[error("the topic has {0} partitions, and that number can only be raised")]
-    NotMorePartitions(usize),
-    /// There would be too many.
-    #[error("a gateway holds at most {MAX_TOPICS} topics and {MAX_PARTITIONS} partitions")]
-    Limit,
-    /// A setting is not honoured.
-    #[error("{0}")]
-    Setting(String),
-    /// It was made from older metadata, or would elect a replica that is behind.
-    #[error("the metadata has changed")]
-    Stale,
 }
 
 impl Metadata {
@@ -142,12 +89,127 @@ impl Metadata {
         if new_partitions > MAX_PARTITIONS.saturating_sub(present) { Err(Refusal::Limit) } else { Ok(()) }
     }
 
-    fn users_topics(&self) -> impl Iterator<Item = &TopicMetadata> {
+    pub(crate) fn users_topics(&self) -> impl Iterator<Item = &TopicMetadata> {
         self.topics.values().filter(|topic| !topic.is_internal)
     }
 
-    fn topic_mut(&mut self, id: Uuid) -> Result<(&String, &mut TopicMetadata), Refusal> {
-        self.topics.iter_mut().find(|(_, topic)| topic.id == id).ok_or(Refusal::Unknown)
+    /// The coordination, then each partition of users' topics.
+    pub fn leaderships(&self) -> impl Iterator<Item = &Leadership> {
+        [&self.coordination].into_iter().chain(self.users_topics().flat_map(|topic| &topic.partitions))
+    }
+
+    /// Applies a committed command. One that is refused changes nothing.
+    pub fn apply(&mut self, command: Command) -> Result<(), Refusal> {
+        match command {
+            Command::Restore(metadata) => *self = *metadata,
+            Command::CreateTopic { name, id, first_log, replicas, has_default_factor, settings } => {
+                self.check_new_topic(&name, replicas.len())?;
+                settings.check_factor(replicas[0].len())?;
+                let partitions = self.new_partitions(first_log, replicas)?;
+                let topic = TopicMetadata { id, is_internal: false, has_default_factor, settings, partitions };
+                self.topics.insert(name, topic);
+            }
+            Command::CreateTable { name, .. } if self.topics.contains_key(&name) => return Err(Refusal::Exists),
+            Command::CreateTable { name, id, log } => {
+                let (partitions, settings) = (self.new_partitions(log, vec![Vec::new()])?, Default::default());
+                let topic = TopicMetadata { id, is_internal: true, has_default_factor: true, settings, partitions };
+                self.topics.insert(name, topic);
+                // A replica that was about to join the others has not been waited for in this one.
+                self.coordination.version += 1;
+            }
+            Command::AlterTopic { id, changes } => {
+                let topic = self.topic_mut(id)?;
+                topic.settings = topic.settings_with(&changes)?;
+            }
+            Command::AddPartitions { id, first_index, first_log, replicas } => {
+                if self.check_growth(id, first_index + replicas.len())? != first_index {
+                    return Err(Refusal::Stale);
+                }
+                let partitions = self.new_partitions(first_log, replicas)?;
+                self.topic_mut(id)?.partitions.extend(partitions);
+            }
+            Command::DeleteTopic(id) => {
+                self.topic_mut(id)?;
+                self.topics.retain(|_, topic| topic.id != id);
+            }
+            Command::ReserveProducerIds(ids) if ids.start < self.next_producer_id.0 => return Err(Refusal::Stale),
+            Command::ReserveProducerIds(ids) => self.next_producer_id = ProducerId(ids.end),
+            Command::NodeStarted(start) => self.start_node(start)?,
+            Command::SetUp(node, is_up) => self.member_mut(node)?.is_up = is_up,
+            Command::AddNode(node, address) => self.add_node(node, address)?,
+            Command::RemoveNode(node) => self.remove_node(node)?,
+            Command::ForgetNode(node) if self.has_replicas_on(node) => return Err(Refusal::Stale),
+            Command::ForgetNode(node) => self.nodes.retain(|&id, member| id != node || !member.is_leaving),
+            Command::SetInSync(sets) => {
+                let sets = sets.into_iter().map(|(log, version, nodes)| (log, (version, nodes)));
+                self.change_each(sets.collect(), |leadership, (version, nodes)| {
+                    if leadership.version == version {
+                        (leadership.in_sync, leadership.version) = (nodes, version + 1);
+                    }
+                });
+            }
+            Command::Elect(leaders) => {
+                let fit = leaders.into_iter().filter(|&(.., node)| self.is_up(node));
+                let fit = fit.map(|(log, epoch, node)| (log, (epoch, node)));
+                self.change_each(fit.collect(), |leadership, (epoch, node)| {
+                    if leadership.epoch == epoch && leadership.in_sync.contains(&node) {
+                        leadership.elect(Some(node));
+                    }
+                });
+            }
+            Command::ElectUnclean(logs) => {
+                let leaderless = self.leaderships().filter(|it| it.leader.is_none() && logs.contains(&it.log));
+                let chosen = leaderless
+                    .filter_map(|it| Some((it.log, it.replicas.iter().copied().find(|&node| self.is_up(node))?)));
+                self.change_each(chosen.collect(), Leadership::elect_unclean);
+            }
+            Command::Move { moves, is_assigned } => {
+                moves.iter().try_for_each(|(_, replicas)| self.check_replicas(replicas))?;
+                let moves: BTreeMap<_, _> = moves.into_iter().collect();
+                for topic in self.topics.values_mut().filter(|_| is_assigned) {
+                    let resizes = |it: &Leadership| moves.get(&it.log).is_some_and(|to| to.len() != it.target().len());
+                    topic.has_default_factor &= !topic.partitions.iter().any(resizes);
+                }
+                self.change_each(moves, Leadership::move_to);
+            }
+        }
+        self.tend();
+        Ok(())
+    }
+
+    pub(crate) fn change_all(&mut self, change: impl FnMut(&mut Leadership)) {
+        let users = self.topics.values_mut().filter(|topic| !topic.is_internal);
+        let all = [&mut self.coordination].into_iter().chain(users.flat_map(|topic| &mut topic.partitions));
+        all.for_each(change);
+    }
+
+    /// Draws the consequences of a change for every partition.
+    pub(crate) fn tend(&mut self) {
+        let is_up = |node| self.nodes.get(&node).is_some_and(|member| member.is_up);
+        self.coordination.tend(None, is_up);
+        for topic in self.topics.values_mut() {
+            let setting = topic.settings.min_in_sync();
+            for leadership in &mut topic.partitions {
+                if topic.is_internal {
+                    *leadership = Leadership { log: leadership.log, ..self.coordination.clone() };
+                } else {
+                    leadership.tend(setting, is_up);
+                }
+            }
+        }
+    }
+
+    /// Logs that are gone are passed over.
+    fn change_each<T>(&mut self, mut changes: BTreeMap<LogId, T>, change: impl Fn(&mut Leadership, T)) {
+        self.change_all(|leadership| {
+            if let Some(value) = changes.remove(&leadership.log) {
+                change(leadership, value);
+            }
+        });
+    }
+
+    fn topic_mut(&mut self, id: Uuid) -> Result<&mut TopicMetadata, Refusal> {
+        self.topics.values_mut().find(|topic| topic.id == id).ok_or(Refusal::Unknown)
     }
 
     /// Gives out logs from `first_log` on, one for each set of replicas.
@@ -156,154 +218,22 @@ impl Metadata {
         first_log: LogId,
         replicas: Vec<Vec<NodeId>>,
     ) -> Result<Vec<Leadership>, Refusal> {
-        if first_log <= self.last_log {
+        let is_gone = |node| !self.nodes.is_empty() && !self.nodes.contains_key(node);
+        if first_log <= self.last_log || replicas.iter().flatten().any(is_gone) {
             return Err(Refusal::Stale);
         }
         self.last_log = LogId(first_log.0 + replicas.len() as u64 - 1);
-        let partitions = replicas.into_iter().zip(first_log.0..).map(|(replicas, log)| Leadership {
-            log: LogId(log),
-            leader: replicas.first().copied(),
-            epoch: LeaderEpoch(0),
-            in_sync: replicas.clone(),
-            replicas,
-        });
-        Ok(partitions.collect())
-    }
-
-    /// Applies a committed command.
-    pub fn apply(&mut self, command: Command) -> Result<Effect, Refusal> {
-        match command {
-            Command::Restore(metadata) => {
-                *self = metadata;
-                Ok(Effect::AllTopics)
-            }
-            Command::CreateTopic { name, id, first_log, replicas, settings, is_internal } => {
-                if !is_internal {
-                    self.check_new_topic(&name, replicas.len())?;
-                }
-                if self.topics.contains_key(&name) {
-                    return Err(Refusal::Stale);
-                }
-                let partitions = self.new_partitions(first_log, replicas)?;
-                self.topics.insert(name.clone(), TopicMetadata { id, is_internal, settings, partitions });
-                Ok(Effect::Topic(name))
-            }
-            Command::AlterTopic { id, changes } => {
-                let (name, topic) = self.topic_mut(id)?;
-                topic.settings = topic.settings.with(&changes)?;
-                Ok(Effect::Topic(name.clone()))
-            }
-            Command::AddPartitions { id, first_index, first_log, replicas } => {
-                if self.check_growth(id, first_index + replicas.len())? != first_index {
-                    return Err(Refusal::Stale);
-                }
-                let partitions = self.new_partitions(first_log, replicas)?;
-                let (name, topic) = self.topic_mut(id)?;
-                topic.partitions.extend(partitions);
-                Ok(Effect::Topic(name.clone()))
-            }
-            Command::DeleteTopic(id) => {
-                let name = self.topic_mut(id)?.0.clone();
-                let (name, topic) = self.topics.remove_entry(&name).ok_or(Refusal::Unknown)?;
-                Ok(Effect::Deleted(name, topic))
-            }
-            Command::ReserveProducerIds(end) if end <= self.next_producer_id => Err(Refusal::Stale),
-            Command::ReserveProducerIds(end) => {
-                self.next_producer_id = end;
-                Ok(Effect::None)
-            }
-            Command::NodeStarted(node) => {
-                let partitions = self.topics.values_mut().flat_map(|topic| &mut topic.partitions);
-                partitions
-                    .filter(|partition| partition.leader == Some(node))
-                    .for_each(|partition| partition.epoch.0 += 1);
-                Ok(Effect::AllTopics)
-            }
-            Command::Elect { log, leader } => {
-                let mut partitions = self
-                    .topics
-                    .iter_mut()
-                    .flat_map(|(name, topic)| topic.partitions.iter_mut().map(move |each| (name, each)));
-                let (name, partition) =
-                    partitions.find(|(_, partition)| partition.log == log).ok_or(Refusal::Unknown)?;
-                if leader.is_some_and(|leader| !partition.in_sync.contains(&leader)) {
-                    return Err(Refusal::Stale);
-                }
-                (partition.leader, partition.epoch.0) = (leader, partition.epoch.0 + 1);
-                Ok(Effect::Topic(name.clone()))
-            }
-        }
+        Ok((first_log.0..).zip(replicas).map(|(log, replicas)| Leadership::new(LogId(log), replicas)).collect())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn create(name: &str, first_log: u64, partitions: usize) -> Command {
-        Command::CreateTopic {
-            name: name.into(),
-            id: Uuid::from_u128(first_log.into()),
-            first_log: LogId(first_log),
-            replicas: vec![vec![NodeId(1)]; partitions],
-            settings: TopicSettings::default(),
-            is_internal: false,
+impl TopicMetadata {
+    /// Its settings after `changes`, unless one of those cannot be honoured.
+    pub fn settings_with(&self, changes: &SettingChanges) -> Result<TopicSettings, Refusal> {
+        let settings = self.settings.with(changes)?;
+        if settings.min_in_sync() != self.settings.min_in_sync() {
+            settings.check_factor(self.partitions[0].target().len())?;
         }
-    }
-
-    fn grow(first_index: usize, first_log: u64, partitions: usize) -> Command {
-        let replicas = vec![vec![NodeId(1)]; partitions];
-        Command::AddPartitions { id: Uuid::from_u128(1), first_index, first_log: LogId(first_log), replicas }
-    }
-
-    #[test]
-    fn a_refused_command_changes_nothing() {
-        let mut metadata = Metadata::default();
-        metadata.apply(create("a", 1, 2)).unwrap();
-        let before = metadata.clone();
-        for (command, refusal) in [
-            (create("a", 3, 1), Refusal::Exists),
-            (create("../b", 3, 1), Refusal::Name),
-            (create("__dormouse_uplink", 3, 1), Refusal::Name),
-            (create("b", 3, 0), Refusal::NoPartitions),
-            (create("b", 3, MAX_PARTITIONS - 1), Refusal::Limit),
-            (create("b", 2, 1), Refusal::Stale),
-            (grow(1, 3, 1), Refusal::NotMorePartitions(2)),
-            (grow(3, 3, 1), Refusal::Stale),
-            (grow(2, 2, 1), Refusal::Stale),
-            (grow(2, 3, MAX_PARTITIONS - 1), Refusal::Limit),
-            (Command::DeleteTopic(Uuid::nil()), Refusal::Unknown),
-            (Command::Elect { log: LogId(1), leader: Some(NodeId(2)) }, Refusal::Stale),
-        ] {
-            assert_eq!(metadata.apply(command), Err(refusal));
-            assert_eq!(metadata, before);
-        }
-    }
-
-    #[test]
-    fn stored_commands_and_a_snapshot_give_the_same_metadata() {
-        let commands = [
-            create("a", 1, 2),
-            create("b", 3, 1),
-            Command::NodeStarted(NodeId(1)),
-            Command::Elect { log: LogId(2), leader: None },
-            Command::NodeStarted(NodeId(1)),
-            Command::DeleteTopic(Uuid::from_u128(3)),
-        ];
-        let mut metadata = Metadata::default();
-        commands
-            .iter()
-            .for_each(|command| drop(metadata.apply(Command::decode(&command.encode()).unwrap()).unwrap()));
-        let leaders: Vec<_> =
-            metadata.topics["a"].partitions.iter().map(|each| (each.leader, each.epoch.0)).collect();
-        assert_eq!(
-            (leaders, metadata.topics.len(), metadata.last_log),
-            (vec![(Some(NodeId(1)), 2), (None, 2)], 1, LogId(3))
-        );
-
-        let mut restored = Metadata::default();
-        restored.apply(Command::decode(&Command::Restore(metadata.clone()).encode()).unwrap()).unwrap();
-        assert_eq!(restored, metadata);
-        assert!(Command::decode(&[2, 0]).is_err());
+        Ok(settings)
     }
 }

@@ -20,6 +20,7 @@ const MAX_LAG_MS: &str = "max.compaction.lag.ms";
 const TOMBSTONE_MS: &str = "delete.retention.ms";
 const DISK_FULL_POLICY: &str = "disk.full.policy";
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+const MIN_IN_SYNC: &str = "min.insync.replicas";
 const NO_LIMIT: &str = "9223372036854775807";
 /// Kafka's default, and the most that a gateway stores.
 const MAX_BATCH_BYTES: i64 = 1_048_588;
@@ -86,7 +87,8 @@ const SETTINGS: &[Setting] = &[
     fixed("unclean.leader.election.enable", "unclean.leader.election.enable", &["false"]),
     // An uplink asks for this, since Kafka's retention goes by timestamps and can delete a backlog as it arrives.
     fixed("retention.counts.from", "", &["arrival"]),
-    fixed("min.insync.replicas", "min.insync.replicas", &["1"]),
+    // Unless it is given, it is a majority of the replicas.
+    setting(MIN_IN_SYNC, MIN_IN_SYNC, "1", Between(1, crate::MAX_NODES as i64)),
 ];
 
 impl Setting {
@@ -175,6 +177,21 @@ impl TopicSettings {
         self.0.get(MAX_MESSAGE_BYTES)?.parse().ok()
     }
 
+    /// How many replicas must have a record before it is acknowledged, if that was given.
+    pub fn min_in_sync(&self) -> Option<usize> {
+        self.0.get(MIN_IN_SYNC)?.parse().ok()
+    }
+
+    /// Checks that a topic with `factor` replicas can honour these settings.
+    pub fn check_factor(&self, factor: usize) -> Result<(), Refusal> {
+        match self.min_in_sync() {
+            Some(least) if least > factor => {
+                Err(refuse(MIN_IN_SYNC, &format!("cannot be more than the topic's {factor} replicas")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// How long records are kept.
     pub fn max_age(&self) -> Option<Duration> {
         self.get(RETENTION_MS).parse().ok().filter(|_| self.cleans_by("delete")).map(Duration::from_millis)
@@ -233,7 +250,7 @@ mod tests {
         for (name, value) in [
             ("retention.ms", "soon"),
             ("retention.ms", "-2"),
-            ("min.insync.replicas", "2"),
+            ("min.insync.replicas", "0"),
             ("max.message.bytes", "1048589"),
             ("cleanup.policy", "delete,archive"),
             ("preallocate", "true"),
