@@ -3,6 +3,7 @@
 mod check;
 mod consume;
 mod devices;
+mod groups;
 mod produce;
 mod remote;
 mod reset;
@@ -28,6 +29,8 @@ enum Command {
     Consume(consume::Args),
     /// List, create, describe, alter and delete topics
     Topics(topics::Args),
+    /// List, describe, reset and delete consumer groups
+    Groups(groups::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
     /// Show whether a gateway's records are getting through
@@ -53,6 +56,7 @@ pub fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
+        Command::Groups(args) => groups::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Status(args) => status::run(args),
         Command::Uplink(args) => uplink::run(args),

@@ -13,10 +13,11 @@ const PATIENCE: Duration = Duration::from_secs(8);
 /// Room for the metadata of a large cluster, or a batch far above Kafka's default limit.
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 /// How long a command that has begun its work waits for a broker that is restarting.
-const MAX_OUTAGE: Duration = Duration::from_secs(60);
+pub const MAX_OUTAGE: Duration = Duration::from_secs(60);
 /// How long a topic may take to get its leaders.
 const MAX_CREATION: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// The pause between attempts.
+pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// The `--broker` option.
 #[derive(Debug, clap::Args)]
