@@ -18,8 +18,10 @@ pub enum Contender {
     KafkaFlushing,
 }
 
+/// By default, Kafka holds a new group's first member for 3 s.
+const NO_GROUP_DELAY: &str = "group.initial.rebalance.delay.ms=0";
 /// Each flush blocks an I/O thread, so Kafka gets one for every partition of the fleet.
-const FLUSHING: [&str; 2] = ["log.flush.interval.messages=1", "num.io.threads=32"];
+const FLUSHING: [&str; 3] = [NO_GROUP_DELAY, "log.flush.interval.messages=1", "num.io.threads=32"];
 
 pub enum Broker {
     Dormouse(Gateway),
@@ -31,7 +33,7 @@ impl Broker {
     pub fn start(contender: Contender, dormouse: &Path, folder: &Path) -> Self {
         match contender {
             Contender::Dormouse => Self::Dormouse(Gateway::new_in(dormouse, folder).started()),
-            Contender::Kafka => Self::Kafka(Kafka::start_in(folder, &[])),
+            Contender::Kafka => Self::Kafka(Kafka::start_in(folder, &[NO_GROUP_DELAY])),
             Contender::KafkaFlushing => Self::Kafka(Kafka::start_in(folder, &FLUSHING)),
         }
     }

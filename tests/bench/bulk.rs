@@ -22,12 +22,24 @@ const REQUESTS_IN_FLIGHT: usize = 5;
 const SHORTEST_READ: Duration = Duration::from_secs(1);
 
 /// The data cut into batches, which the requests go round and round.
-struct Plan<'a> {
+pub struct Plan<'a> {
     batches: Vec<Vec<&'a str>>,
     requests: usize,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    /// A plan for at least `records` records.
+    pub fn new(lines: &'a [String], records: u32) -> Self {
+        let mut endless = lines.iter().map(String::as_str).cycle();
+        let batches =
+            (0..lines.len().div_ceil(BATCH_RECORDS)).map(|_| endless.by_ref().take(BATCH_RECORDS).collect());
+        Self { batches: batches.collect(), requests: (records as usize).div_ceil(REQUEST_RECORDS) }
+    }
+
+    pub fn records(&self) -> usize {
+        self.requests * REQUEST_RECORDS
+    }
+
     fn batch_number(&self, request: usize, partition: i32) -> usize {
         (request + partition as usize * self.batches.len() / PARTITIONS as usize) % self.batches.len()
     }
@@ -35,18 +47,16 @@ impl Plan<'_> {
 
 /// One round of at least `records` records.
 pub fn run(broker: &Broker, lines: &[String], records: u32, codec: Codec) -> Vec<(&'static str, Sample)> {
-    let mut endless = lines.iter().map(String::as_str).cycle();
-    let batches =
-        (0..lines.len().div_ceil(BATCH_RECORDS)).map(|_| endless.by_ref().take(BATCH_RECORDS).collect());
-    let plan = Plan { batches: batches.collect(), requests: (records as usize).div_ceil(REQUEST_RECORDS) };
-    let starts = broker.end_offsets(PARTITIONS);
-    let samples = vec![(" write", write(broker, &plan, codec)), (" read", read(broker, &plan, &starts))];
+    let (plan, starts) = (Plan::new(lines, records), broker.end_offsets(PARTITIONS));
+    let samples =
+        vec![(" write", write(broker, &plan, codec, || ())), (" read", read(broker, &plan, &starts))];
     read_back(broker, &plan, &starts);
     samples
 }
 
 /// Batches are built and compressed beforehand, so that the producer is not the limit.
-fn write(broker: &Broker, plan: &Plan, codec: Codec) -> Sample {
+/// The round lasts until `finish` has returned.
+pub fn write(broker: &Broker, plan: &Plan, codec: Codec, finish: impl FnOnce()) -> Sample {
     let mut client = Client::connect(broker.address());
     let producer = client.new_producer();
     let built = plan.batches.iter().map(|values| producer.clone().batch(codec, None, values.iter().copied()));
@@ -69,7 +79,8 @@ fn write(broker: &Broker, plan: &Plan, codec: Codec) -> Sample {
             latencies.extend(in_flight.pop_front().map(|sent_at| sent_at.elapsed()));
         }
     }
-    meter.stop()(plan.requests * REQUEST_RECORDS, latencies)
+    finish();
+    meter.stop()(plan.records(), latencies)
 }
 
 /// Only the headers of batches are looked at, so that the consumer is not the limit.
@@ -84,23 +95,28 @@ fn read(broker: &Broker, plan: &Plan, starts: &[i64]) -> Sample {
         read_once(&mut client, starts.to_vec(), &ends, &mut latencies);
         passes += 1;
     }
-    meter.stop()(passes * plan.requests * REQUEST_RECORDS, latencies)
+    meter.stop()(passes * plan.records(), latencies)
 }
 
 fn read_once(client: &mut Client, mut positions: Vec<i64>, ends: &[i64], latencies: &mut Vec<Duration>) {
     while positions != ends {
         let before = positions.clone();
-        let unfinished =
-            (0..).zip(before.iter().copied()).filter(|&(partition, at)| at < ends[partition as usize]);
-        let asked_at = Instant::now();
-        for (partition, bytes) in client.fetch(TOPIC, unfinished) {
-            if let Some(last) = Batches::new(&bytes).last() {
-                positions[partition as usize] = last.end_offset().0;
-            }
-        }
-        latencies.push(asked_at.elapsed());
+        latencies.push(fetch_once(client, &mut positions, ends));
         assert_ne!(positions, before, "a fetch brought nothing");
     }
+}
+
+/// Moves `positions` on by one fetch, and returns how long that took.
+pub fn fetch_once(client: &mut Client, positions: &mut [i64], ends: &[i64]) -> Duration {
+    let unfinished =
+        (0..).zip(positions.iter().copied()).filter(|&(partition, at)| at < ends[partition as usize]);
+    let asked_at = Instant::now();
+    for (partition, bytes) in client.fetch(TOPIC, unfinished) {
+        if let Some(last) = Batches::new(&bytes).last() {
+            positions[partition as usize] = last.end_offset().0;
+        }
+    }
+    asked_at.elapsed()
 }
 
 /// Checks that the log holds, from `starts` on, just what was acknowledged, in order.

@@ -3,6 +3,7 @@
 mod brokers;
 mod bulk;
 mod fleet;
+mod groups;
 mod meter;
 mod report;
 
@@ -30,14 +31,14 @@ struct Options {
     /// A JSON Lines file of office readings [default: generated office readings]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
-    /// A folder on the SD card, for the fleet workloads [default: the same as --disk]
+    /// A folder on the SD card, for the fleet workloads and `group` [default: the same as --disk]
     #[arg(long, value_name = "DIR")]
     card: Option<PathBuf>,
-    /// A folder on the machine's own disk, for the bulk workloads
+    /// A folder on the machine's own disk, for the other workloads
     #[arg(long, value_name = "DIR", default_value = env!("CARGO_TARGET_TMPDIR"))]
     disk: PathBuf,
     /// The workloads to run
-    #[arg(long, value_delimiter = ',', default_value = "fleet,fleet-franz,bulk,bulk-zstd")]
+    #[arg(long, value_delimiter = ',', default_value = "fleet,fleet-franz,bulk,bulk-zstd,group-read,group")]
     workloads: Vec<Workload>,
     /// The brokers to run them against
     #[arg(long, value_delimiter = ',', default_value = "dormouse,kafka,kafka-flushing")]
@@ -51,7 +52,7 @@ struct Options {
     /// Rounds that are counted
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repeats: u32,
-    /// The length of a round of a fleet workload
+    /// The length of a round of a fleet workload, or of commits
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
     fleet_time: Duration,
     /// The records in a round of a bulk workload
@@ -78,17 +79,21 @@ enum Workload {
     Bulk,
     /// The same, compressed by the producer
     BulkZstd,
+    /// A group that follows the bulk producer, then one that reads it all from a cold disk
+    GroupRead,
+    /// 100 groups that commit at once, a consumer that waits, and one that starts
+    Group,
 }
 
 impl Workload {
-    /// The fleet that it is, unless it is a bulk workload.
+    /// The fleet that it is, if it is one.
     fn fleet(self) -> Option<Shape> {
         match self {
             Self::Fleet | Self::FleetFranz => Some(Shape::FLEET),
             Self::FleetUnkeyed => Some(Shape { is_keyed: false, ..Shape::FLEET }),
             Self::FleetWide => Some(Shape { partitions: 1_000, ..Shape::FLEET }),
             Self::Trickle => Some(Shape { senders: 50, every: Some(Duration::from_secs(1)), ..Shape::FLEET }),
-            Self::Bulk | Self::BulkZstd => None,
+            Self::Bulk | Self::BulkZstd | Self::GroupRead | Self::Group => None,
         }
     }
 }
@@ -113,8 +118,10 @@ fn measure(
     contender: Contender,
     report: &mut Report,
 ) {
+    let card = options.card.as_ref().unwrap_or(&options.disk);
     let (folder, partitions) = match workload.fleet() {
-        Some(shape) => (options.card.as_ref().unwrap_or(&options.disk), shape.partitions),
+        Some(shape) => (card, shape.partitions),
+        None if matches!(workload, Workload::Group) => (card, bulk::PARTITIONS),
         None => (&options.disk, bulk::PARTITIONS),
     };
     let broker = Broker::start(contender, &options.binary, folder);
@@ -126,6 +133,8 @@ fn measure(
         let samples: Vec<(&str, Sample)> = match (workload, workload.fleet()) {
             (Workload::FleetFranz, _) => vec![("", fleet::run_on_franz(&broker, lines, options.fleet_time))],
             (_, Some(shape)) => vec![("", fleet::run(&broker, shape, lines, options.fleet_time))],
+            (Workload::GroupRead, _) => groups::read(&broker, lines, options.bulk_records),
+            (Workload::Group, _) => groups::coordinate(&broker, lines, options.fleet_time),
             (Workload::BulkZstd, _) => bulk::run(&broker, lines, options.bulk_records, Codec::Zstd),
             (_, None) => bulk::run(&broker, lines, options.bulk_records, Codec::None),
         };

@@ -16,6 +16,7 @@ use crate::brokers::Broker;
 pub struct Sample {
     pub records_per_second: f64,
     pub cpu_us_per_record: f64,
+    pub median_ms: f64,
     pub p99_ms: f64,
     pub slowest_ms: f64,
     pub peak_mib: f64,
@@ -67,6 +68,7 @@ impl<'a> Meter<'a> {
             Sample {
                 records_per_second: records / seconds,
                 cpu_us_per_record: broker_cpu.as_secs_f64() * 1e6 / records,
+                median_ms: latencies[latencies.len() / 2].as_secs_f64() * 1e3,
                 p99_ms: latencies[latencies.len() * 99 / 100].as_secs_f64() * 1e3,
                 slowest_ms: latencies[latencies.len() - 1].as_secs_f64() * 1e3,
                 peak_mib,

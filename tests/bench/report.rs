@@ -26,16 +26,17 @@ impl Report {
         self.rows.sort_by(|a, b| a.workload.cmp(&b.workload));
         println!("\nMedians, with half the range of the rounds after the ±.\n");
         println!(
-            "| Workload | Broker | Records/s | CPU µs a record | p99 ms | Slowest ms | Idle MiB | Peak MiB \
+            "| Workload | Broker | Records/s | CPU µs a record | Median ms | p99 ms | Slowest ms | Idle MiB | Peak MiB \
              | Stored bytes a record | Device bytes a record | Generator CPU % |"
         );
-        println!("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
+        println!("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
         for row in &self.rows {
             let cells = [
                 row.workload.clone(),
                 row.broker.clone(),
                 row.with_spread(|sample| sample.records_per_second),
                 row.with_spread(|sample| sample.cpu_us_per_record),
+                row.median(|sample| Some(sample.median_ms)),
                 row.with_spread(|sample| sample.p99_ms),
                 rounded(row.samples.iter().map(|sample| sample.slowest_ms).fold(0.0, f64::max)),
                 rounded(row.idle_mib),

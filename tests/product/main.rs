@@ -5,6 +5,7 @@ mod bad_requests;
 mod commands;
 mod devices;
 mod fixture;
+mod groups;
 mod kafka_api;
 mod lifecycle;
 mod routes;

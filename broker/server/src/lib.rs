@@ -17,6 +17,8 @@ use dormouse_node::Node;
 use smol::LocalExecutor;
 use smol::future::FutureExt;
 
+pub use crate::groups::{GroupLag, group_lags};
+
 /// Serves Kafka's clients, and returns only if the system fails.
 ///
 /// Each is told to keep using the address that it dialled, unless another is `advertised`.

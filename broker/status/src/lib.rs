@@ -4,6 +4,7 @@ mod beacon;
 mod text;
 
 use dormouse_node::{Answering, Error, Node};
+use dormouse_server::{GroupLag, group_lags};
 use dormouse_uplink::{Monitor, RouteReport};
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +35,9 @@ pub struct Snapshot {
     pub dead_letters: i64,
     /// Whether they fill their share of the disk.
     pub dead_letters_full: bool,
+    /// The consumer groups that are furthest behind. They are not sent to the centre.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<GroupLag>,
     /// The uplink's routes.
     pub routes: Vec<RouteReport>,
 }
@@ -56,6 +60,7 @@ impl Snapshot {
             dropped_records: disk.dropped_records,
             dead_letters: letters.records,
             dead_letters_full: letters.bytes >= letters.share_bytes,
+            groups: Vec::new(),
             routes,
         })
     }
@@ -71,9 +76,10 @@ pub fn answer(node: &Node, uplink: Option<Monitor>) -> Answering {
     let (subject, turn) = (node.clone(), smol::lock::Mutex::new(()));
     node.answer(SUBJECT, async move |_| {
         let _turn = turn.lock().await;
+        let groups = group_lags(&subject).await.unwrap_or_default();
         Snapshot::take(&subject, uplink.as_ref())
             .await
-            .map(|it| it.to_json())
+            .map(|it| Snapshot { groups, ..it }.to_json())
             .map_err(|error| error.to_string())
     })
 }

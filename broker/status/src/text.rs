@@ -4,6 +4,7 @@ use std::fmt::{Display, Formatter, Result};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use dormouse_server::GroupLag;
 use dormouse_uplink::RouteReport;
 
 use crate::Snapshot;
@@ -18,6 +19,10 @@ impl Display for Snapshot {
         }
         let full = if self.dead_letters_full { ", which fill their share of the disk" } else { "" };
         row(f, "dead letters", format_args!("{}{full}", self.dead_letters))?;
+        for GroupLag { group, members, lag } in &self.groups {
+            let plural = if *members == 1 { "" } else { "s" };
+            row(f, "group", format_args!("{group:?}: {members} member{plural}, {lag} records behind"))?;
+        }
         if self.routes.is_empty() {
             row(f, "uplink", "none")?;
         }

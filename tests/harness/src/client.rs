@@ -61,14 +61,14 @@ impl Client {
         frame
     }
 
-    fn send<R: Request>(&mut self, request: &R, version: i16) {
+    pub(crate) fn send<R: Request>(&mut self, request: &R, version: i16) {
         self.socket()
             .write_all(&Self::frame(request, version, self.sent))
             .expect("the broker takes the request");
         self.sent += 1;
     }
 
-    fn receive<R: Request>(&mut self, version: i16) -> R::Response {
+    pub(crate) fn receive<R: Request>(&mut self, version: i16) -> R::Response {
         let mut length = [0; 4];
         self.socket.read_exact(&mut length).expect("the broker answers");
         let mut frame = vec![0; u32::from_be_bytes(length) as usize];

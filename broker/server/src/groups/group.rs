@@ -68,9 +68,13 @@ impl Group {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
+        self.member_count() == 0
+    }
+
+    pub(super) fn member_count(&self) -> usize {
         match &self.membership {
-            Membership::Classic(group) => group.members.is_empty(),
-            Membership::Consumer(group) => group.members.is_empty(),
+            Membership::Classic(group) => group.members.len(),
+            Membership::Consumer(group) => group.members.len(),
         }
     }
 

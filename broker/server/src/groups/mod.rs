@@ -8,9 +8,12 @@ pub(crate) mod classic;
 pub(crate) mod consumer;
 mod coordinator;
 mod group;
+mod lag;
 mod ledger;
 mod offsets;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod unread;
 
 use std::cell::RefCell;
@@ -29,6 +32,7 @@ use smol::future::FutureExt;
 pub(crate) use self::coordinator::Coordinator;
 use self::coordinator::Failure;
 pub(crate) use self::group::{Committer, Group, Membership};
+pub use self::lag::{GroupLag, group_lags};
 pub(crate) use self::offsets::Committed;
 
 /// The longest name of a group, a member or an instance.
@@ -88,6 +92,7 @@ impl Groups {
 
     /// Coordinates whenever this node should. It returns only if the stored groups cannot be understood.
     pub(crate) async fn run(self: Rc<Self>) -> io::Error {
+        let _answering = lag::answer(self.clone());
         let coordinate = self.node.while_coordinator(async || {
             loop {
                 match Box::pin(self.coordinate()).await {
