@@ -195,7 +195,7 @@ fn a_static_member_restarts_without_a_rebalance_and_fences_its_last_run() {
 fn a_member_that_only_sends_heartbeats_is_left_behind_at_the_rebalance_timeout() {
     let (mut host, mut stuck, mut newcomer) =
         (Host::new(), [Consumer::new(None, 9)], [Consumer::new(None, 9)]);
-    run_for(&mut host, &mut stuck, 2_000);
+    run_for(&mut host, &mut stuck, 3_000);
     for _ in 0..REBALANCE_MS / 1000 {
         assert_eq!((stuck[0].owned(&mut host).len(), newcomer[0].owned(&mut host).len()), (7, 0));
         run_for(&mut host, &mut newcomer, 1_000);
