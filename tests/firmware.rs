@@ -128,6 +128,7 @@ fn a_logger_with_a_key_and_a_spool_loses_and_doubles_nothing() {
         "devices",
         "add",
         "logger-1",
+        "--topic=tallies",
         "--key-from-stdin",
         "--broker",
         &bench.gateway.address().to_string(),

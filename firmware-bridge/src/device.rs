@@ -124,7 +124,10 @@ pub async fn serve(
     let serve_port = |port| executor.spawn(serial::serve(bridge.clone(), port));
     let _serial_tasks: Vec<_> = serial_ports.into_iter().map(serve_port).collect();
 
-    let Some(Network { tcp, udp, admission }) = network else { return std::future::pending().await };
+    let watcher = bridge.clone();
+    let keys = executor.spawn(async move { watcher.keys.watch().await });
+
+    let Some(Network { tcp, udp, admission }) = network else { return keys.await };
     let datagrams = udp::serve(&bridge, udp, admission, executor);
-    tcp::serve(&bridge, tcp, admission, executor).or(datagrams).await
+    tcp::serve(&bridge, tcp, admission, executor).or(datagrams).or(keys).await
 }

@@ -26,16 +26,16 @@ fn values(gateway: &Gateway, topic: &str, field: &str) -> Vec<u64> {
 #[test]
 fn a_key_is_added_used_listed_and_removed_and_never_shown_again() {
     let mut gateway = running_gateway();
-    let printed = devices(&gateway, "add pump", "").success();
+    let printed = devices(&gateway, "add pump --topic t", "").success();
     let key = u128::from_str_radix(printed.trim(), 16).unwrap().to_be_bytes();
-    devices(&gateway, "add pump", "").failure(&["pump", "already"]);
+    devices(&gateway, "add pump --topic t", "").failure(&["pump", "already"]);
     devices(
         &gateway,
-        "add spare --key-from-stdin",
+        "add spare --topic s* --topic u --key-from-stdin",
         &format!("\u{feff}{}\r\n", printed.trim().to_uppercase()),
     )
     .success();
-    let short = devices(&gateway, "add other --key-from-stdin", &printed[1..]);
+    let short = devices(&gateway, "add other --topic t --key-from-stdin", &printed[1..]);
     short.failure(&["32 hexadecimal"]);
     let first_log = gateway.process().log();
     gateway.restart();
@@ -46,12 +46,21 @@ fn a_key_is_added_used_listed_and_removed_and_never_shown_again() {
     TcpDevice::connect(address, "guest", "t").send(&2u8).unwrap();
     assert!(matches!(TcpDevice::connect(address, "pump", "t").send(&3u8), Err(Error::Refused(Refusal::Key))));
     let listed = devices(&gateway, "list", "").success();
-    let rows: Vec<_> = listed.lines().map(|line| (&line[..11], line.ends_with(" ago"))).collect();
+    let rows: Vec<_> = listed.lines().map(|line| (&line[..6], line.contains(" ago"), &line[39..])).collect();
     assert_eq!(
         rows,
-        [("DEVICE  KEY", false), ("guest   no ", true), ("pump    yes", true), ("spare   yes", false)]
+        [
+            ("DEVICE", false, "KEY FOR"),
+            ("guest ", true, "no key"),
+            ("pump  ", true, "t"),
+            ("spare ", false, "s* u")
+        ]
     );
 
+    let mut spare = TcpDevice::connect(address, "spare", "sheds").with_key(&key);
+    spare.send(&5u8).unwrap();
+    devices(&gateway, "remove spare", "").success();
+    wait_until("its idle connection ends", || gateway.process().log().contains("its key has been removed"));
     devices(&gateway, "remove pump", "").success();
     devices(&gateway, "remove pump", "").failure(&["pump", "no key"]);
     assert!(matches!(pump.send(&4), Err(Error::Refused(Refusal::Key))));
@@ -65,7 +74,7 @@ fn a_key_is_added_used_listed_and_removed_and_never_shown_again() {
 fn a_new_key_that_nobody_reads_is_a_failure() {
     let gateway = running_gateway();
     let (_, unread) = io::pipe().unwrap();
-    let mut add = dormouse(&format!("devices add pump --broker {}", gateway.address()));
+    let mut add = dormouse(&format!("devices add pump --topic readings --broker {}", gateway.address()));
     let output = add.stdout(unread).output().unwrap();
     assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("add it again"));
 }

@@ -8,6 +8,7 @@ mod fixture;
 mod kafka_api;
 mod lifecycle;
 mod routes;
+mod security;
 mod settings;
 mod storage;
 mod uplink;

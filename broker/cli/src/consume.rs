@@ -75,7 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn consume(args: &Args) -> anyhow::Result<()> {
-    let client = args.broker.client();
+    let client = args.broker.client()?;
     let mut topic = open_topic(&client, &args.topic, false).await?;
     let mut outage = Outage::default();
     let mut cursors = loop {

@@ -28,13 +28,16 @@ enum Action {
     Add {
         /// The device's name
         device: String,
+        /// A topic that the key is for; a final * stands for any ending
+        #[arg(long, required = true)]
+        topic: Vec<String>,
         /// Read the key, 32 hexadecimal digits, from standard input instead of making one
         #[arg(long)]
         key_from_stdin: bool,
     },
     /// Show the devices that have a key or have been heard
     List,
-    /// Take a device's key away
+    /// Take a device's key away, and end its connections
     Remove {
         /// The device's name
         device: String,
@@ -43,14 +46,14 @@ enum Action {
 
 /// Runs `dormouse devices`.
 pub fn run(args: Args) -> Result<()> {
-    ignore_closed_pipe(smol::block_on(act(&args.broker.client(), args.action, &mut io::stdout().lock())))
+    ignore_closed_pipe(smol::block_on(act(&args.broker.client()?, args.action, &mut io::stdout().lock())))
 }
 
 async fn act(client: &Client, action: Action, out: &mut impl Write) -> Result<()> {
     match action {
-        Action::Add { device, key_from_stdin } => {
+        Action::Add { device, topic, key_from_stdin } => {
             let given = key_from_stdin.then(|| read_key(io::stdin())).transpose()?;
-            let key: KeyBytes = request(client, Request::Add(device.clone(), given)).await?;
+            let key: KeyBytes = request(client, Request::Add(device.clone(), given, topic)).await?;
             if given.is_none() {
                 // Not an I/O error any more, lest a closed pipe pass for success.
                 writeln!(out, "{:032x}", u128::from_be_bytes(key)).map_err(|error| {
@@ -61,12 +64,16 @@ async fn act(client: &Client, action: Action, out: &mut impl Write) -> Result<()
         Action::List => {
             let devices: Vec<Listed> = request(client, Request::List).await?;
             let width = devices.iter().map(|device| device.name.chars().count()).fold(6, usize::max);
-            writeln!(out, "{:width$}  KEY  LAST HEARD", "DEVICE")?;
-            for Listed { name, has_key, silent_ms } in devices {
+            writeln!(out, "{:width$}  {:29}  KEY FOR", "DEVICE", "LAST HEARD")?;
+            for Listed { name, topics, silent_ms } in devices {
                 let heard = silent_ms.map_or("not since the gateway started".into(), |ms| {
                     format!("{} ago", humantime::format_duration(Duration::from_secs(ms / 1000)))
                 });
-                writeln!(out, "{name:width$}  {:3}  {heard}", if has_key { "yes" } else { "no" })?;
+                writeln!(
+                    out,
+                    "{name:width$}  {heard:29}  {}",
+                    topics.map_or("no key".into(), |topics| topics.join(" "))
+                )?;
             }
         }
         Action::Remove { device } => {

@@ -1,7 +1,9 @@
 //! The `dormouse` command: a gateway, and the tools that talk to one.
 
+mod certificate;
 mod check;
 mod consume;
+mod credentials;
 mod devices;
 mod produce;
 mod remote;
@@ -11,6 +13,7 @@ mod simulate;
 mod status;
 mod topics;
 mod uplink;
+mod users;
 
 use std::process::ExitCode;
 
@@ -30,6 +33,10 @@ enum Command {
     Topics(topics::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
+    /// Manage who may log in, and what each may do
+    Users(users::Args),
+    /// Make TLS certificates for a first set-up, and print the clients' settings
+    Certificate(certificate::Args),
     /// Show whether a gateway's records are getting through
     Status(status::Args),
     /// Send records to the centre again, or stop keeping them
@@ -54,6 +61,8 @@ pub fn main() -> ExitCode {
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Users(args) => users::run(args),
+        Command::Certificate(args) => certificate::run(args),
         Command::Status(args) => status::run(args),
         Command::Uplink(args) => uplink::run(args),
         Command::Reset(args) => reset::run(args),

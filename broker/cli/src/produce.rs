@@ -35,7 +35,7 @@ pub struct Args {
 /// Runs `dormouse produce`. It succeeds only once the broker has acknowledged every line.
 pub fn run(args: Args) -> anyhow::Result<()> {
     smol::block_on(async {
-        let mut writer = Writer::open(args.broker.client(), &args.topic).await?;
+        let mut writer = Writer::open(args.broker.client()?, &args.topic).await?;
         let separator = args.key_separator.as_deref().map(Finder::new);
         copy(&read_standard_input(), separator.as_ref(), &mut writer).await
     })

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use dormouse_net::client::{Address, Client, Error, Reply, ResponseError, TopicInfo};
 use smol::Timer;
 
+use crate::credentials::Credentials;
+
 /// How long a broker may stay silent.
 const PATIENCE: Duration = Duration::from_secs(8);
 /// Room for the metadata of a large cluster, or a batch far above Kafka's default limit.
@@ -18,7 +20,7 @@ const MAX_OUTAGE: Duration = Duration::from_secs(60);
 const MAX_CREATION: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-/// The `--broker` option.
+/// The `--broker` option, and how to get in there.
 #[derive(Debug, clap::Args)]
 pub struct Broker {
     /// The broker to talk to: Dormouse or Apache Kafka
@@ -30,11 +32,14 @@ pub struct Broker {
         default_value = "127.0.0.1:9092"
     )]
     broker: Address,
+    #[command(flatten, next_help_heading = "Reaching the broker")]
+    credentials: Credentials,
 }
 
 impl Broker {
-    pub fn client(&self) -> Client {
-        Client::new(self.broker.clone(), PATIENCE, MAX_RESPONSE_BYTES)
+    pub fn client(&self) -> anyhow::Result<Client> {
+        Ok(Client::new(self.broker.clone(), PATIENCE, MAX_RESPONSE_BYTES)
+            .with_security(self.credentials.for_command()?))
     }
 }
 
@@ -144,6 +149,7 @@ pub fn explain_connection(error: Error) -> anyhow::Error {
         Error::Unreachable { .. } => {
             anyhow!("{error}; start a broker with `dormouse serve`, or name one with --broker HOST:PORT")
         }
+        Error::Disconnected { .. } => anyhow!("{error}; if it demands a login, give --user"),
         Error::Malformed { .. } => anyhow!("{error}; check the port in --broker"),
         _ => error.into(),
     }

@@ -1,6 +1,8 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod listeners;
 mod parts;
+mod reload;
 mod resident;
 mod settings;
 mod tables;
@@ -16,33 +18,30 @@ use anyhow::{Context, Result, ensure};
 use async_signal::{Signal, Signals};
 use dormouse_base::{Clock, Memory};
 use dormouse_bridge::{Admission, Network};
-use dormouse_net::Listener;
 use dormouse_node::{Config, Node};
 use dormouse_storage::{Folder, Limits};
+use dormouse_uplink::RouteSettings;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use smol::LocalExecutor;
 use smol::future::FutureExt;
 use smol::stream::StreamExt;
 
+use self::listeners::Planned;
 use self::parts::Parts;
+use self::reload::Reloading;
 pub use self::settings::Args;
 
 pub fn run(args: Args) -> Result<()> {
     let args = args.with_config_file()?;
     let data_dir = args.data_dir()?;
     let in_folder = || format!("cannot use the data folder {data_dir:?}");
-    ensure!(
-        is_open_to_anyone(&args, args.listen),
-        "anyone who can reach {} could read, write and delete data, since there is no authentication; \
-         listen on 127.0.0.1, or give --allow-anonymous if that network is trusted",
-        args.listen
-    );
+    let (listeners, routes) = (listeners::plan(&args)?, args.routes()?);
     ensure!(
         args.volatile || !volatile::is_in_ram(&data_dir).with_context(in_folder)?,
         "the data folder {data_dir:?} is in RAM, so a power cut would lose acknowledged records; \
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
-    dormouse_uplink::check(&args.routes(), &Memory::new(args.memory))?;
+    dormouse_uplink::check(&routes, &Memory::new(args.memory))?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
@@ -55,19 +54,23 @@ pub fn run(args: Args) -> Result<()> {
     resident::tune_heap(args.memory);
     let folder = Folder::create(&data_dir).with_context(in_folder)?;
     let executor = Rc::new(LocalExecutor::new());
-    smol::block_on(executor.run(serve(args, folder, &data_dir, &executor)))
+    smol::block_on(executor.run(serve(args, listeners, routes, folder, &data_dir, &executor)))
 }
 
 async fn serve(
     args: Args,
+    listeners: Vec<Planned>,
+    routes: Vec<RouteSettings>,
     folder: Folder,
     data_dir: &Path,
     executor: &Rc<LocalExecutor<'static>>,
 ) -> Result<()> {
     let mut signals = Signals::new([Signal::Term, Signal::Int])?;
-    let kafka = Listener::bind(args.listen).with_context(|| cannot_listen(args.listen, "--listen"))?;
+    let mut reloading = Reloading::new()?;
+    reloading.listeners.extend(listeners.iter().filter_map(|planned| planned.tls.clone()));
+    reloading.uplinks.extend(routes.iter().map(|route| route.security.clone()));
+    let kafka = listeners.iter().map(Planned::bind).collect::<Result<Vec<_>>>()?;
     let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
-    let routes = args.routes();
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
@@ -94,15 +97,17 @@ async fn serve(
         Err(dormouse_bridge::serve(bridge_node, devices, args.tables.serial, &bridge_executor).await)
     });
     let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
-    log::info!("listening for Kafka clients on {}", kafka.local_addr());
+    let _users = node.answer_for_users();
+    let kafka = listeners::announce(&node, listeners, kafka).await?;
     let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
     parts.start("the Kafka listener failed", async move {
-        Err(dormouse_server::serve(server_node, kafka, args.advertise, &server_executor).await)
+        Err(dormouse_server::serve(server_node, kafka, &server_executor).await)
     });
     parts.start("stopping, so that a restart can recover what was flushed", async move {
         Err(watched.failed().await)
     });
 
+    parts.start("cannot wait for SIGHUP", reloading.run());
     parts.start("cannot release memory", resident::release_unused(node.clone(), args.memory));
 
     let signal = executor

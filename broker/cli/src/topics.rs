@@ -75,7 +75,7 @@ enum Action {
 
 /// Runs `dormouse topics`.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    ignore_closed_pipe(smol::block_on(act(&args.broker.client(), args.action, &mut io::stdout().lock())))
+    ignore_closed_pipe(smol::block_on(act(&args.broker.client()?, args.action, &mut io::stdout().lock())))
 }
 
 async fn act(client: &Client, action: Action, out: &mut impl Write) -> anyhow::Result<()> {

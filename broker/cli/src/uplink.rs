@@ -63,7 +63,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Command::Release(scope) => (scope, Action::Release, "are no longer kept"),
     };
     let order = Order { route: args.route, topic: scope.topic, partition: scope.partition, action };
-    let client = args.broker.client();
+    let client = args.broker.client()?;
     client.set_patience(PATIENCE);
     let answer = smol::block_on(ask(
         &client,

@@ -12,7 +12,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use authority::{Authority, Issued};
+pub use authority::{Authority, Issued, is_host};
 pub(crate) use client::{ClientTls, Trust, connect};
 pub use files::Identity;
 pub use name::common_name;

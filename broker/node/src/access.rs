@@ -1,5 +1,6 @@
 //! Who a connection is, and what it may do. Users and rules share one table, which exists once there is either.
 
+mod admin;
 mod principal;
 mod rule;
 mod rules;
@@ -10,12 +11,13 @@ mod users;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+pub use admin::{ListedUser, UsersRequest};
 pub use principal::{Principal, User};
 pub use rule::{Operation, Resource, ResourceKind, Rule};
 pub use rules::MAX_RULES;
 use serde::Serialize;
 use smol::lock::Mutex;
-pub use users::{Account, Channel, Credential, MAX_USERS};
+pub use users::{Account, Channel, Credential, MAX_USERS, check_user_name};
 
 use crate::{Error, Node, StateTable};
 

@@ -46,8 +46,8 @@ mod table;
 mod tests;
 
 pub use access::{
-    AccessError, Account, Channel, Credential, MAX_RULES, MAX_USERS, Operation, Principal, Resource,
-    ResourceKind, Rule, User,
+    AccessError, Account, Channel, Credential, ListedUser, MAX_RULES, MAX_USERS, Operation, Principal,
+    Resource, ResourceKind, Rule, User, UsersRequest, check_user_name,
 };
 pub use append::Pending;
 pub use check::{Report, check};

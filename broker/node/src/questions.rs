@@ -14,8 +14,13 @@ use crate::Node;
 pub struct Question {
     /// Its meaning depends on the subject.
     pub body: Vec<u8>,
-    /// Whether it came over loopback.
+    /// Whether the asker [may change things](Node::may_administer).
     pub is_local: bool,
+}
+
+impl Question {
+    /// The answer to one who may not.
+    pub const NOT_AN_ADMINISTRATOR: &str = "that needs an administrator: use an open loopback listener on the gateway, or a user added with --admin";
 }
 
 /// The answer, or a sentence that says why there is none.

@@ -12,7 +12,6 @@ use std::time::Instant;
 
 use dormouse_base::throttled;
 use dormouse_net::Socket;
-use dormouse_net::client::Address;
 use dormouse_node::{Node, Pace, Principal};
 use kafka_protocol::messages::ApiKey;
 use smol::future::{FutureExt, yield_now};
@@ -21,7 +20,9 @@ use crate::api::produce::{self, Produced};
 use crate::api::{self, Head};
 use crate::fault::Fault;
 use crate::groups::Groups;
+use crate::login::Step;
 use crate::wire::Input;
+use crate::{Authentication, Options};
 
 const MAX_UNANSWERED: usize = 64;
 /// A client that always has another request ready lets others run after this many.
@@ -32,7 +33,9 @@ pub(crate) struct Connection {
     pub(crate) groups: Rc<Groups>,
     pub(crate) socket: Socket,
     pub(crate) principal: RefCell<Principal>,
-    pub(crate) advertised: Option<Rc<Address>>,
+    /// While it logs in.
+    pub(crate) login: Cell<Option<Box<Step>>>,
+    pub(crate) options: Rc<Options>,
     pub(crate) pace: Pace,
     /// Which of a fetch's partitions is served first, so that none starves when responses are full.
     pub(crate) fetch_turn: Cell<usize>,
@@ -43,20 +46,24 @@ pub(crate) struct Connection {
     reader: Cell<Option<Waker>>,
 }
 
-pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, advertised: Option<Rc<Address>>) {
+pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, options: Rc<Options>) {
     let connection = Connection {
         node,
         groups,
-        principal: RefCell::new(Principal::unchallenged(socket.peer_addr().ip())),
+        principal: RefCell::new(match options.authentication {
+            Authentication::None => Principal::unchallenged(socket.peer_addr().ip()),
+            _ => Principal::Stranger,
+        }),
+        login: Cell::new(None),
         socket,
-        advertised,
+        options,
         pace: Pace::new(Instant::now()),
         fetch_turn: Cell::new(0),
         waiting: RefCell::new(VecDeque::with_capacity(1)),
         unanswered: Cell::new(0),
         reader: Cell::new(None),
     };
-    match connection.read_requests().or(connection.answer_produced()).await {
+    match connection.read_requests().or(connection.answer_produced()).or(connection.watch_user()).await {
         Ok(()) => {}
         Err(Fault::Io(error))
             if matches!(
@@ -72,6 +79,9 @@ pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, advertis
 impl Connection {
     async fn read_requests(&self) -> Result<(), Fault> {
         let mut input = Input::new(&self.socket);
+        if self.is_stranger() && !Box::pin(api::sasl::serve_stranger(self, &mut input)).await? {
+            return Ok(());
+        }
         let mut count = 0_u32;
         while input.next_request().await? {
             let head = Head::read(&mut input).await?;
@@ -112,6 +122,15 @@ impl Connection {
             }
             self.reader.take().into_iter().for_each(Waker::wake);
         }
+    }
+
+    async fn watch_user(&self) -> Result<(), Fault> {
+        // This needs no waker either.
+        poll_fn(
+            |_| if self.principal.borrow().user_name().is_some() { Poll::Ready(()) } else { Poll::Pending },
+        )
+        .await;
+        Box::pin(self.end_when_removed()).await
     }
 
     /// Waits until no more than `unanswered` are left.

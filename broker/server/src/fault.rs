@@ -17,6 +17,14 @@ pub(crate) enum Fault {
     Malformed(&'static str),
     #[error("its request is malformed or has too many fields: {0:.200?}")]
     Undecodable(String),
+    #[error("it did not log in, which this listener demands")]
+    Unauthenticated,
+    #[error(
+        "it announced {size} bytes before it logged in, and the limit is {limit}; is it a Kafka client, without TLS?"
+    )]
+    StrangerSize { size: usize, limit: usize },
+    #[error("its login failed: {0}")]
+    Login(String),
     #[error("it stalled in the middle of a request or a response")]
     Stalled,
     #[error("records that it sent with acks=0 were refused")]

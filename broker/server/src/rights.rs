@@ -1,12 +1,37 @@
 //! What a connection may do, in the terms of Kafka's answers.
 
-use dormouse_node::{Operation, Resource};
+use dormouse_net::LOOP_SUBJECT;
+use dormouse_node::{Operation, Principal, Resource};
 use kafka_protocol::ResponseError as Code;
 
 use crate::codes::Denial;
 use crate::connection::Connection;
 
+/// The subjects of commands. Any other is between nodes, so one that is added later is private until it is listed.
+const COMMANDS: [&str; 5] = ["cluster", "devices", "status", "uplink", "users"];
+
 impl Connection {
+    /// Whether it may send what only nodes send to one another. Without a secret, an open listener cannot tell.
+    pub(crate) fn is_peer(&self) -> bool {
+        match *self.principal.borrow() {
+            Principal::Peer => true,
+            Principal::Anonymous | Principal::Operator => self.options.cluster_secret.is_none(),
+            Principal::Stranger | Principal::User(_) => false,
+        }
+    }
+
+    /// Whether it may ask about `subject` at all. To change anything, it must be an administrator too.
+    pub(crate) fn check_subject(&self, subject: &str) -> Result<(), &'static str> {
+        if COMMANDS.contains(&subject) {
+            self.require(Operation::Describe, Resource::Cluster)
+                .map_err(|_| "that needs the right to describe the cluster")
+        } else if subject == LOOP_SUBJECT || self.is_peer() {
+            Ok(())
+        } else {
+            Err("only a node of the cluster may ask that")
+        }
+    }
+
     pub(crate) fn allows(&self, operation: Operation, resource: Resource<'_>) -> bool {
         self.node.allows(&self.principal.borrow(), operation, resource)
     }

@@ -116,7 +116,8 @@ impl Centre {
         max_response_bytes: usize,
     ) -> Self {
         Self {
-            client: Client::new(settings.upstream.clone(), MIN_PATIENCE, max_response_bytes),
+            client: Client::new(settings.upstream.clone(), MIN_PATIENCE, max_response_bytes)
+                .with_security(settings.security.clone()),
             route: settings.name.clone(),
             news,
             away_since: Some(Instant::now()),

@@ -224,7 +224,7 @@ impl Shared {
 
     async fn take_order(&self, question: Question) -> Answer {
         if !question.is_local {
-            return Err("give this order on the gateway itself, through a loopback address".to_owned());
+            return Err(Question::NOT_AN_ADMINISTRATOR.to_owned());
         }
         let order: Order = serde_json::from_slice(&question.body).map_err(|error| error.to_string())?;
         let is_named = |route: &&Front| order.route.as_ref().is_none_or(|name| *name == route.settings.name);

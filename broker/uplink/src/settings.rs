@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use dormouse_net::client::Bootstrap;
+use dormouse_net::client::{Bootstrap, Security};
 use dormouse_node::DEAD_LETTERS;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -29,6 +29,9 @@ pub struct RouteSettings {
     /// The centre.
     #[serde(deserialize_with = "parsed")]
     pub upstream: Bootstrap,
+    /// How to reach it safely. Commands have the same settings, so the binary reads them.
+    #[serde(skip)]
+    pub security: Security,
     #[serde(default = "all_topics")]
     pub(crate) topics: Vec<Pattern>,
     #[serde(default)]
@@ -61,6 +64,7 @@ impl RouteSettings {
         Self {
             name: default_name(),
             upstream,
+            security: Security::default(),
             topics: all_topics(),
             exclude: Vec::new(),
             priority: Vec::new(),

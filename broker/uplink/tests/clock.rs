@@ -117,8 +117,9 @@ fn readings_reach_the_centre_with_the_right_time_or_a_mark() {
         let (link, disk) = (Link::to(listener.local_addr()), SimDisk::new(2));
         let (served, spawner, advertised) =
             (centre.clone(), executor.clone(), link.address().to_string().parse().ok());
-        let _server = executor
-            .spawn(async move { dormouse_server::serve(served, listener, advertised, &spawner).await });
+        let listeners = vec![(listener, dormouse_server::Options { advertised, ..Default::default() })];
+        let _server =
+            executor.spawn(async move { dormouse_server::serve(served, listeners, &spawner).await });
         let [second_ms, third_ms] = [STALE_MS + 100 * HOUR_MS, STALE_MS + 200 * HOUR_MS];
         link.cut();
 

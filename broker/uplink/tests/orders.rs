@@ -8,7 +8,7 @@ use serde_json::json;
 use smol::LocalExecutor;
 
 #[test]
-fn orders_are_taken_only_over_loopback() {
+fn orders_are_taken_only_from_administrators() {
     let (executor, dead_centre) = (LocalExecutor::new(), Port::reserve());
     smol::block_on(executor.run(async {
         let config = Config { mirrored: true, ..Config::default() };
@@ -20,7 +20,7 @@ fn orders_are_taken_only_over_loopback() {
         let ask = |is_local| {
             node.ask(ORDER_SUBJECT, Question { body: serde_json::to_vec(&order).unwrap(), is_local })
         };
-        assert!(ask(false).await.unwrap().unwrap_err().contains("on the gateway itself"));
+        assert!(ask(false).await.unwrap().unwrap_err().contains("administrator"));
         ask(true).await.unwrap().unwrap();
     }));
 }

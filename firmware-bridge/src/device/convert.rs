@@ -71,6 +71,10 @@ impl Converters {
 }
 
 impl Converter {
+    pub(crate) fn topic(&self) -> &str {
+        &self.topic
+    }
+
     /// Converts the first of `readings`, as many as share a destination and fit in a batch.
     /// Also returns how much JSON was made, whether or not it was kept.
     pub(crate) fn batch(

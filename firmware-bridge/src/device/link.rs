@@ -21,6 +21,9 @@ use super::{Bridge, take_room};
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
 
+/// What waiting for a key to be removed takes.
+const WATCH_BYTES: usize = 192;
+
 /// What [`Link::receive`] may need beside the frames and its workspace. Its caller charges that to the budget.
 pub(super) const RECEIVE_BYTES: usize = 4 << 10;
 
@@ -197,8 +200,8 @@ impl Link {
             throttled!(Warn, "refused device {device:?}: {cause}");
             Declined::Refused(Refusal::Key)
         };
-        let key = bridge.keys.get(&device).await.map_err(|cause| postpone(&device, &cause))?;
-        let sealing = match (key, is_sealed) {
+        let entry = bridge.keys.get(&device).await.map_err(|cause| postpone(&device, &cause))?;
+        let sealing = match (entry.as_ref().map(|entry| entry.key), is_sealed) {
             (Some(key), true) => {
                 let opened = Key::new(&key).open(frame, Kind::Hello, &[]);
                 let (inner, greeting) =
@@ -218,24 +221,24 @@ impl Link {
         if hello.device != device {
             return Err(stranger("it gave another name inside its greeting"));
         }
-        let sealing_bytes = self.sealing.as_deref().map_or(0, size_of_val);
+        if entry.is_some_and(|entry| !entry.covers(hello.topic)) {
+            throttled!(Warn, "refused device {device:?}: its key is not for the topic {:?}", hello.topic);
+            return Err(Declined::Refused(Refusal::Topic));
+        }
+        let sealing_bytes = self.sealing.as_deref().map_or(0, |sealing| size_of_val(sealing) + WATCH_BYTES);
         self.session = Some(open_session(&bridge, &hello, key_changes, sealing_bytes).await?);
         Ok(())
     }
 
     /// Returns whether the frame was of this link's session. `turn_bytes` counts the JSON made since the last yield.
     async fn store(&mut self, frame: Frame<'_>, now: Now, turn_bytes: &mut usize) -> Result<bool, Error> {
-        let (Bridge { node, keys, roster, scratch, .. }, Some(session)) = (&*self.bridge, &mut self.session)
-        else {
+        if self.session.as_ref().is_some_and(|session| session.key_changes != self.bridge.keys.changes()) {
+            Box::pin(self.check_key()).await?;
+        }
+        let (Bridge { node, roster, scratch, .. }, Some(session)) = (&*self.bridge, &mut self.session) else {
             return Ok(false);
         };
         let key = self.sealing.as_ref().map(|sealing| &sealing.key);
-        if std::mem::replace(&mut session.key_changes, keys.changes()) != keys.changes()
-            && Box::pin(keys.get(&session.device)).await?.as_ref() != key
-        {
-            self.session = None;
-            return Ok(false);
-        }
         let Session { ledger, salt, device, converter, .. } = session;
         let frame = match key {
             Some(key) => {
@@ -276,6 +279,37 @@ impl Link {
             *turn_bytes = 0;
             smol::future::yield_now().await;
         }
+    }
+
+    /// Whether its session has a key.
+    pub(super) fn is_sealed(&self) -> bool {
+        self.is_open() && self.sealing.is_some()
+    }
+
+    /// Completes once the session has ended because its key is gone.
+    pub(super) async fn revoked(&mut self) {
+        while let Some(session) = &self.session {
+            if session.key_changes == self.bridge.keys.changes() {
+                self.bridge.keys.changed().await;
+            } else if let Err(error) = Box::pin(self.check_key()).await {
+                self.fail(&error);
+            }
+        }
+    }
+
+    /// Ends the session unless its device's key is still what it was, and still covers its topic.
+    async fn check_key(&mut self) -> Result<(), Error> {
+        let (keys, Some(session)) = (&self.bridge.keys, &mut self.session) else { return Ok(()) };
+        let (changes, entry) = (keys.changes(), keys.get(&session.device).await?);
+        session.key_changes = changes;
+        let stands = match (entry, &self.sealing) {
+            (Some(entry), Some(sealing)) => {
+                entry.key == sealing.key && entry.covers(session.converter.topic())
+            }
+            (entry, sealing) => entry.is_none() && sealing.is_none(),
+        };
+        self.session.take_if(|_| !stands);
+        Ok(())
     }
 
     /// Lets the session go, so that the device's next greeting finds out afresh what is stored.

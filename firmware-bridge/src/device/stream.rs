@@ -30,6 +30,9 @@ pub(super) trait Stream {
     /// Waits until a read may have something to return.
     fn readable(&self) -> impl Future<Output = io::Result<()>>;
 
+    /// Says that a device with a key is there.
+    fn admit(&self) {}
+
     /// Zero means that the other end has gone.
     fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>>;
 
@@ -66,7 +69,9 @@ impl<S: Stream> Conversation<S> {
             return Err(io::Error::other("the memory budget has no room for another device"));
         }
         loop {
-            if self.may_stay() {
+            if !S::IS_WIRE && self.link.is_sealed() {
+                Box::pin(self.wait_with_key()).await?;
+            } else if self.may_stay() {
                 self.deadline = None;
                 self.stream.readable().await?;
             } else {
@@ -91,6 +96,21 @@ impl<S: Stream> Conversation<S> {
                 return Ok(());
             }
         }
+    }
+
+    /// Waits to read, unless the device's key is removed first.
+    async fn wait_with_key(&mut self) -> io::Result<()> {
+        self.stream.admit();
+        let may_stay = self.may_stay();
+        let readable = self.stream.readable().or(async {
+            self.link.revoked().await;
+            Err(io::Error::other("its key has been removed"))
+        });
+        if may_stay {
+            self.deadline = None;
+            return readable.await;
+        }
+        Box::pin(in_time(&mut self.deadline, readable)).await
     }
 
     fn may_stay(&self) -> bool {

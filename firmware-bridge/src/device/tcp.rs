@@ -28,6 +28,7 @@ pub(super) async fn serve(
             }
         }
     };
+    let listener = listener.with_login(admission == Admission::KeysOnly);
     listener.serve(executor, &bridge.node.memory().sessions, handle).await
 }
 
@@ -42,6 +43,10 @@ impl Stream for Socket {
     async fn readable(&self) -> io::Result<()> {
         self.readable().await;
         Ok(())
+    }
+
+    fn admit(&self) {
+        self.admit();
     }
 
     fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>> {

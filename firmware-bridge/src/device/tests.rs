@@ -108,7 +108,8 @@ impl Gateway {
     }
 
     fn set_key(&self, device: &str, key: Option<[u8; 16]>) {
-        self.run(self.bridge.keys.set(device, key)).unwrap();
+        let entry = key.map(|key| super::keys::Entry { key, topics: vec!["read*".into()] });
+        self.run(self.bridge.keys.set(device, entry)).unwrap();
     }
 
     fn link(&self) -> Link {

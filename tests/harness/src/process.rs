@@ -78,6 +78,11 @@ impl Process {
         kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
     }
 
+    /// Sends SIGHUP.
+    pub fn hang_up(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap();
+    }
+
     /// Sends SIGTERM and waits for the end.
     pub fn terminate(self) -> Outcome {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();

@@ -15,7 +15,9 @@ use dormouse_storage::Limits;
 use dormouse_uplink::RouteSettings;
 use etcetera::BaseStrategy;
 
+use super::listeners::Protection;
 use super::tables::{Tables, is_table, setting_name};
+use crate::credentials::{Credentials, UPSTREAM_PASSWORD_VARIABLE, UpstreamCredentials};
 
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_NAME_BYTES: usize = 255;
@@ -64,12 +66,16 @@ pub struct Args {
     /// The longest that a slow sender's records wait for others to share their flush
     #[arg(long, env = "DORMOUSE_COMMIT_INTERVAL", value_name = "TIME", default_value = "250ms", value_parser = commit_interval)]
     pub commit_interval: Duration,
-    /// Listen beyond loopback, though anyone there can read, write and delete
+    /// Listen beyond loopback without authentication, though anyone there can read, write and delete
     #[arg(long, env = "DORMOUSE_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
     pub allow_anonymous: bool,
     /// Use a data folder in RAM, though a power cut then loses everything
     #[arg(long, env = "DORMOUSE_VOLATILE", value_parser = BoolishValueParser::new())]
     pub volatile: bool,
+    #[command(flatten)]
+    upstream_credentials: UpstreamCredentials,
+    #[command(flatten)]
+    pub protection: Protection,
     #[arg(skip)]
     pub tables: Tables,
 }
@@ -82,8 +88,17 @@ pub struct IntervalOrOff(pub Option<Duration>);
 
 impl Args {
     /// The route that `--upstream` makes, and those of the file.
-    pub fn routes(&self) -> Vec<RouteSettings> {
-        self.upstream.clone().map(RouteSettings::to).into_iter().chain(self.tables.route.clone()).collect()
+    pub fn routes(&self) -> Result<Vec<RouteSettings>> {
+        let mut routes = self.tables.route.clone();
+        let Some(upstream) = self.upstream.clone() else {
+            let is_unused = self.upstream_credentials != UpstreamCredentials::default();
+            ensure!(!is_unused, "the --upstream-... settings need --upstream; a [[route]] has its own");
+            return Ok(routes);
+        };
+        routes.insert(0, RouteSettings::to(upstream));
+        routes[0].security = (self.upstream_credentials.0.for_uplink(Some(UPSTREAM_PASSWORD_VARIABLE)))
+            .context("the --upstream-... settings are wrong")?;
+        Ok(routes)
     }
 
     /// Parses the command line again, with the file's values as the defaults.
@@ -155,6 +170,7 @@ fn warn_of_unknown_variables() {
     let command = command();
     let is_known = |name: &str| {
         name == "DORMOUSE_BROKER"
+            || Credentials::has_variable(name)
             || command.get_arguments().any(|arg| arg.get_env().is_some_and(|known| known == name))
     };
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
@@ -163,7 +179,7 @@ fn warn_of_unknown_variables() {
     }
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr> {
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr> {
     let expected = "expected HOST:PORT, such as 127.0.0.1:9092";
     text.trim().to_socket_addrs().context(expected)?.min_by_key(SocketAddr::is_ipv6).context(expected)
 }

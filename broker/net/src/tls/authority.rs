@@ -4,8 +4,10 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, date_time_ymd,
 };
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
 
-use super::binding_of;
+use super::{binding_of, common_name};
 
 /// An authority's key. Its certificates are valid from 1970 to 2099, since a board's clock may say anything.
 pub struct Authority(KeyPair);
@@ -27,9 +29,11 @@ impl Authority {
         Ok((authority, Issued { certificate, key }))
     }
 
-    /// The authority for which [`create`](Self::create) returned this key.
-    pub fn with_key(pem: &str) -> Result<Self, Error> {
-        KeyPair::from_pem(pem).map(Self)
+    /// The authority for which [`create`](Self::create) returned these. Any other is refused.
+    pub fn restore(own: &Issued) -> Option<Self> {
+        let authority = Self(KeyPair::from_pem(&own.key).ok()?);
+        let certificate = CertificateDer::from_pem_slice(own.certificate.as_bytes()).ok()?;
+        (common_name(&certificate)? == authority.name()).then_some(authority)
     }
 
     /// A certificate for a server that is reached by these names and addresses.
@@ -60,13 +64,21 @@ impl Authority {
 
     /// It follows from the key, so the authority's certificate need not be parsed in order to issue another.
     fn description(&self) -> CertificateParams {
-        let [a, b, c, d, ..] = binding_of(self.0.public_key_raw());
-        let name = format!("Dormouse authority {:08x}", u32::from_be_bytes([a, b, c, d]));
-        let mut description = described(&name, CertificateParams::default());
+        let mut description = described(&self.name(), CertificateParams::default());
         description.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         description.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         description
     }
+
+    fn name(&self) -> String {
+        let [a, b, c, d, ..] = binding_of(self.0.public_key_raw());
+        format!("Dormouse authority {:08x}", u32::from_be_bytes([a, b, c, d]))
+    }
+}
+
+/// Whether a certificate can be for `text`: a host's name or an IP address.
+pub fn is_host(text: &str) -> bool {
+    ServerName::try_from(text).is_ok()
 }
 
 fn described(name: &str, mut description: CertificateParams) -> CertificateParams {

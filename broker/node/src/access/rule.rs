@@ -160,3 +160,14 @@ impl<'a> Rule<'a> {
                 || self.allows && self.operation.implies(operation))
     }
 }
+
+impl fmt::Display for Rule<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, name, operation, .. } = self;
+        write!(f, "{}{operation:?} on {kind:?}", if self.allows { "" } else { "never " })?;
+        if *kind != ResourceKind::Cluster {
+            write!(f, " {}{}", name.escape_debug(), if self.is_prefix { "*" } else { "" })?;
+        }
+        self.host.map_or(Ok(()), |host| write!(f, " from {host}"))
+    }
+}

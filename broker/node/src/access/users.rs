@@ -148,7 +148,8 @@ impl Node {
     }
 }
 
-pub(super) fn check_user_name(name: &str) -> Result<(), AccessError> {
+/// Checks that a user could have this name.
+pub fn check_user_name(name: &str) -> Result<(), AccessError> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte);
     ensure((1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_plain), || {
         format!("a user's name is 1 to {MAX_NAME_BYTES} letters, digits, '.', '_', '-' and '@'")

@@ -134,7 +134,7 @@ pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBro
 }
 
 fn this_broker(connection: &Connection) -> Result<(BrokerId, StrBytes, i32), Fault> {
-    let (host, port) = match connection.advertised.as_deref() {
+    let (host, port) = match &connection.options.advertised {
         Some(advertised) => (advertised.host.clone(), advertised.port),
         None => connection
             .socket

@@ -1,5 +1,6 @@
 //! The requests that are served, one module for each family.
 
+mod acls;
 mod alter_configs;
 mod cluster;
 mod configs;
@@ -11,6 +12,7 @@ pub(crate) mod produce;
 mod producers;
 mod question;
 mod results;
+pub(crate) mod sasl;
 mod topics;
 
 use std::ops::RangeInclusive;
@@ -61,6 +63,11 @@ const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::InitProducerId, 0..=4),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeProducers, 0..=0),
+    (ApiKey::SaslHandshake, 0..=1),
+    (ApiKey::SaslAuthenticate, 0..=2),
+    (ApiKey::DescribeAcls, 1..=3),
+    (ApiKey::CreateAcls, 1..=3),
+    (ApiKey::DeleteAcls, 1..=3),
 ];
 /// A handler's future, with what it allocates in order to wait.
 const HANDLER_BYTES: usize = 2 << 10;
@@ -194,6 +201,11 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::DescribeLogDirs => Box::pin(log_dirs::describe_log_dirs(call)).await,
         ApiKey::InitProducerId => Box::pin(producers::init_producer_id(call)).await,
         ApiKey::DescribeProducers => Box::pin(producers::describe_producers(call)).await,
+        ApiKey::SaslHandshake => Box::pin(sasl::handshake(call)).await,
+        ApiKey::SaslAuthenticate => Box::pin(sasl::authenticate(call)).await,
+        ApiKey::DescribeAcls => Box::pin(acls::describe(call)).await,
+        ApiKey::CreateAcls => Box::pin(acls::create(call)).await,
+        ApiKey::DeleteAcls => Box::pin(acls::delete(call)).await,
         ApiKey::ApiVersions => Box::pin(api_versions(call)).await,
         key => groups::answer(key, call).await,
     }

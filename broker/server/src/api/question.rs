@@ -24,7 +24,11 @@ pub(super) async fn answer(mut call: Call<'_>) -> Result<(), Fault> {
     // An answer can take as long as the uplink does, which must not keep other requests waiting.
     call.grant.shrink_to(2 * call.body.len());
     let question = Question { body: body.to_vec(), is_local };
-    let (mut code, mut bytes) = match call.connection.node.ask(subject, question).await {
+    let answer = match call.connection.check_subject(subject) {
+        Ok(()) => call.connection.node.ask(subject, question).await,
+        Err(reason) => Some(Err(reason.into())),
+    };
+    let (mut code, mut bytes) = match answer {
         Some(Ok(answer)) => (0, answer),
         Some(Err(reason)) => (1, reason.into_bytes()),
         None => (2, Vec::new()),

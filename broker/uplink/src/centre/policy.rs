@@ -3,15 +3,13 @@
 use std::time::{Duration, Instant};
 
 use dormouse_base::Now;
+pub use dormouse_net::LOOP_SUBJECT;
 use dormouse_net::client::{Error, Reply, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Centre;
 use crate::pack::Unstamped;
 use crate::position::{Intent, Reason};
-
-/// The subject of a [`LoopQuestion`]. The answer is a JSON list of the topics that would come back.
-pub const LOOP_SUBJECT: &str = "uplink-loop";
 
 const MAX_SETTINGS_AGE: Duration = Duration::from_secs(3600);
 /// Only a Dormouse has the last.
@@ -20,7 +18,7 @@ const SETTINGS: [&str; 4] =
 /// A record must have this long left at the centre, or a tenth of the retention, to count as delivered.
 const MARGIN_MS: i64 = 3_600_000;
 
-/// What a gateway asks a Dormouse before it mirrors to it, as JSON.
+/// What a gateway asks a Dormouse before it mirrors to it, as JSON. The answer lists the topics that would come back.
 #[derive(Serialize, Deserialize)]
 pub struct LoopQuestion {
     /// The asker's.

@@ -64,6 +64,18 @@ fn a_removed_key_ends_the_session_and_an_added_one_ends_a_plain_session() {
 }
 
 #[test]
+fn a_key_is_good_only_for_its_topics() {
+    let (gateway, mut link, mut device) = under_way();
+    let mut elsewhere: Sealed = Session::new("d", "commands", 0).with_key(&KEY, 1);
+    assert_eq!(send(&gateway, &mut gateway.link(), &mut elsewhere, 1), Err(Refusal::Topic));
+    assert!(gateway.node.topic("commands").is_none());
+    let narrowed = crate::device::keys::Entry { key: KEY, topics: vec!["commands".into()] };
+    gateway.run(gateway.bridge.keys.set("d", Some(narrowed))).unwrap();
+    assert_eq!(send(&gateway, &mut link, &mut device, 2), Err(Refusal::Topic));
+    assert_eq!(gateway.counts(TOPIC), [0]);
+}
+
+#[test]
 fn nothing_but_the_name_shows_and_no_change_to_a_frame_passes() {
     let (gateway, mut link, mut device) = under_way();
     device.link_lost();
@@ -140,16 +152,16 @@ fn neither_end_believes_a_plain_frame_in_a_sealed_session() {
 }
 
 #[test]
-fn keys_change_only_over_loopback() {
+fn only_an_administrator_changes_keys() {
     let (gateway, ..) = under_way();
     let _answering = admin::answer(&gateway.bridge);
     let ask = |request| {
         let question = Question { body: admin::encode(&request), is_local: false };
         gateway.run(gateway.node.ask(admin::SUBJECT, question)).unwrap()
     };
-    for request in [Request::Add("e".into(), None), Request::Remove("d".into())] {
-        assert!(ask(request).unwrap_err().contains("loopback"));
+    for request in [Request::Add("e".into(), None, vec![]), Request::Remove("d".into())] {
+        assert!(ask(request).unwrap_err().contains("administrator"));
     }
     let listed: Vec<Listed> = admin::decode(&ask(Request::List).unwrap()).unwrap();
-    assert_eq!(listed, [Listed { name: "d".into(), has_key: true, silent_ms: Some(0) }]);
+    assert_eq!(listed, [Listed { name: "d".into(), topics: Some(vec!["read*".into()]), silent_ms: Some(0) }]);
 }
