@@ -1,6 +1,6 @@
 //! An accepted connection.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -20,19 +20,18 @@ pub struct Socket(Rc<Shared>);
 struct Shared {
     tcp: Tcp,
     tls: OnceCell<Box<RefCell<Session>>>,
-    is_admitted: Cell<bool>,
 }
 
 impl Socket {
     pub(crate) const HEAP_BYTES: usize = size_of::<Shared>();
 
     pub(crate) fn new(tcp: Tcp) -> Self {
-        Self(Rc::new(Shared { tcp, tls: OnceCell::new(), is_admitted: Cell::new(false) }))
+        Self(Rc::new(Shared { tcp, tls: OnceCell::new() }))
     }
 
     /// The other end.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.0.tcp.peer
+        self.0.tcp.peer.into()
     }
 
     /// The address that the peer dialled.
@@ -57,7 +56,7 @@ impl Socket {
 
     /// Says that the peer has authenticated, which lifts the limits on strangers. Call it from the connection's task.
     pub fn admit(&self) {
-        self.0.is_admitted.set(true);
+        self.0.tcp.is_admitted.set(true);
     }
 
     /// Ends the connection: writes fail from now on, and reads soon find its end.
@@ -107,7 +106,7 @@ impl Socket {
     }
 
     pub(crate) fn is_admitted(&self) -> bool {
-        self.0.is_admitted.get()
+        self.0.tcp.is_admitted.get()
     }
 
     pub(crate) fn is_awaited(&self) -> bool {

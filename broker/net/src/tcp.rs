@@ -1,7 +1,8 @@
 //! The TCP under a [`Socket`](crate::Socket).
 
+use std::cell::Cell;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -17,10 +18,12 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(crate) struct Tcp {
     pub(crate) stream: TcpStream,
-    pub(crate) peer: SocketAddr,
+    /// A `SocketAddr` is larger, and there may be ten thousand of these.
+    pub(crate) peer: (IpAddr, u16),
+    pub(crate) is_admitted: Cell<bool>,
     readiness: Rc<Readiness>,
     reactor: Rc<Reactor>,
-    key: usize,
+    key: u32,
 }
 
 impl Tcp {
@@ -31,7 +34,14 @@ impl Tcp {
         sockopt::set_tcp_keepidle(&stream, KEEPALIVE_IDLE)?;
         sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
         let (key, readiness) = reactor.register(&stream)?;
-        Ok(Self { stream, peer, readiness, reactor, key })
+        Ok(Self {
+            stream,
+            peer: (peer.ip(), peer.port()),
+            is_admitted: Cell::new(false),
+            readiness,
+            reactor,
+            key: key as u32,
+        })
     }
 
     pub(crate) fn poll_read(&self, context: &Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
@@ -79,6 +89,6 @@ fn when_ready(
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        self.reactor.deregister(self.key, &self.stream);
+        self.reactor.deregister(self.key as usize, &self.stream);
     }
 }

@@ -21,9 +21,6 @@ use super::{Bridge, take_room};
 /// How long a device is told to wait when nothing can be stored.
 const WAIT_MS: u32 = 5000;
 
-/// What waiting for a key to be removed takes.
-const WATCH_BYTES: usize = 192;
-
 /// What [`Link::receive`] may need beside the frames and its workspace. Its caller charges that to the budget.
 pub(super) const RECEIVE_BYTES: usize = 4 << 10;
 
@@ -225,7 +222,7 @@ impl Link {
             throttled!(Warn, "refused device {device:?}: its key is not for the topic {:?}", hello.topic);
             return Err(Declined::Refused(Refusal::Topic));
         }
-        let sealing_bytes = self.sealing.as_deref().map_or(0, |sealing| size_of_val(sealing) + WATCH_BYTES);
+        let sealing_bytes = self.sealing.as_deref().map_or(0, size_of_val);
         self.session = Some(open_session(&bridge, &hello, key_changes, sealing_bytes).await?);
         Ok(())
     }

@@ -16,6 +16,8 @@ use super::{room_bytes, take_room};
 const READ_BYTES: usize = 16 << 10;
 /// What a read may need, until it is known how much has come.
 const MOST_BYTES: usize = RECEIVE_BYTES + MAX_FRAME_BYTES + READ_BYTES;
+/// What waiting for a key to be removed takes.
+const KEY_WATCH_BYTES: usize = 256;
 /// How long a connection may stay before its link is proven.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(30);
 /// When less than one part in this many of their pool is free, connections close once they are answered.
@@ -101,6 +103,8 @@ impl<S: Stream> Conversation<S> {
     /// Waits to read, unless the device's key is removed first.
     async fn wait_with_key(&mut self) -> io::Result<()> {
         self.stream.admit();
+        let _memory = take_room(&self.link.node().memory().sessions, KEY_WATCH_BYTES)
+            .ok_or_else(|| io::Error::other("the memory budget has no room for it to stay"))?;
         let may_stay = self.may_stay();
         let readable = self.stream.readable().or(async {
             self.link.revoked().await;
