@@ -5,6 +5,7 @@ mod check;
 mod consume;
 mod credentials;
 mod devices;
+mod groups;
 mod produce;
 mod remote;
 mod reset;
@@ -31,6 +32,8 @@ enum Command {
     Consume(consume::Args),
     /// List, create, describe, alter and delete topics
     Topics(topics::Args),
+    /// List, describe, reset and delete consumer groups
+    Groups(groups::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
     /// Manage who may log in, and what each may do
@@ -60,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
+        Command::Groups(args) => groups::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Users(args) => users::run(args),
         Command::Certificate(args) => certificate::run(args),
