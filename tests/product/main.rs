@@ -9,6 +9,7 @@ mod groups;
 mod kafka_api;
 mod lifecycle;
 mod routes;
+mod security;
 mod settings;
 mod storage;
 mod uplink;

@@ -103,7 +103,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn consume(args: &Args) -> anyhow::Result<()> {
-    let client = args.broker.client();
+    let client = args.broker.client()?;
     let topic = open_topic(&client, &args.topic, false).await?;
     let (first_ends, cursors) = (Vec::new(), Vec::new());
     let mut reader =

@@ -1,7 +1,9 @@
 //! The `dormouse` command: a gateway, and the tools that talk to one.
 
+mod certificate;
 mod check;
 mod consume;
+mod credentials;
 mod devices;
 mod groups;
 mod produce;
@@ -12,6 +14,7 @@ mod simulate;
 mod status;
 mod topics;
 mod uplink;
+mod users;
 
 use std::process::ExitCode;
 
@@ -33,6 +36,10 @@ enum Command {
     Groups(groups::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
+    /// Manage who may log in, and what each may do
+    Users(users::Args),
+    /// Make TLS certificates for a first set-up, and print the clients' settings
+    Certificate(certificate::Args),
     /// Show whether a gateway's records are getting through
     Status(status::Args),
     /// Send records to the centre again, or stop keeping them
@@ -58,6 +65,8 @@ pub fn main() -> ExitCode {
         Command::Topics(args) => topics::run(args),
         Command::Groups(args) => groups::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Users(args) => users::run(args),
+        Command::Certificate(args) => certificate::run(args),
         Command::Status(args) => status::run(args),
         Command::Uplink(args) => uplink::run(args),
         Command::Reset(args) => reset::run(args),

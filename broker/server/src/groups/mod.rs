@@ -35,7 +35,7 @@ pub(crate) use self::group::{Committer, Group, Membership};
 pub use self::lag::{GroupLag, group_lags};
 pub(crate) use self::offsets::Committed;
 
-/// The longest name of a group, a member or an instance.
+/// The longest name of a group, a member, an instance or a protocol.
 pub(crate) const MAX_NAME_BYTES: usize = 255;
 const MAX_MEMBERS: usize = 256;
 /// What a group's members may hold together. All of it must fit in one batch.

@@ -227,6 +227,10 @@ fn a_group_refuses_members_past_its_limits() {
     (0..MAX_MEMBERS).for_each(|_| drop(join(&mut host, &request, 9).unwrap()));
     assert_eq!(join(&mut host, &request, 9).unwrap_err(), Code::GroupMaxSizeReached);
     host.pass(SESSION_MS);
+    assert_eq!(
+        join(&mut host, &join_request(&StrBytes::new(), &["a"; 33]), 9).unwrap_err(),
+        Code::InvalidRequest
+    );
     request.protocols[0].metadata = vec![0; 300 << 10].into();
     join(&mut host, &request, 3).unwrap();
     assert_eq!(join(&mut host, &request, 3).unwrap_err(), Code::GroupMaxSizeReached);
