@@ -1,8 +1,11 @@
 //! The `dormouse` command: a gateway, and the tools that talk to one.
 
+mod certificate;
 mod check;
 mod consume;
+mod credentials;
 mod devices;
+mod groups;
 mod produce;
 mod remote;
 mod reset;
@@ -11,6 +14,7 @@ mod simulate;
 mod status;
 mod topics;
 mod uplink;
+mod users;
 
 use std::process::ExitCode;
 
@@ -28,8 +32,14 @@ enum Command {
     Consume(consume::Args),
     /// List, create, describe, alter and delete topics
     Topics(topics::Args),
+    /// List, describe, reset and delete consumer groups
+    Groups(groups::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
+    /// Manage who may log in, and what each may do
+    Users(users::Args),
+    /// Make TLS certificates for a first set-up, and print the clients' settings
+    Certificate(certificate::Args),
     /// Show whether a gateway's records are getting through
     Status(status::Args),
     /// Send records to the centre again, or stop keeping them
@@ -53,7 +63,10 @@ pub fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
+        Command::Groups(args) => groups::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Users(args) => users::run(args),
+        Command::Certificate(args) => certificate::run(args),
         Command::Status(args) => status::run(args),
         Command::Uplink(args) => uplink::run(args),
         Command::Reset(args) => reset::run(args),

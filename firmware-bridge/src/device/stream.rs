@@ -16,6 +16,8 @@ use super::{room_bytes, take_room};
 const READ_BYTES: usize = 16 << 10;
 /// What a read may need, until it is known how much has come.
 const MOST_BYTES: usize = RECEIVE_BYTES + MAX_FRAME_BYTES + READ_BYTES;
+/// What waiting for a key to be removed takes.
+const KEY_WATCH_BYTES: usize = 256;
 /// How long a connection may stay before its link is proven.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(30);
 /// When less than one part in this many of their pool is free, connections close once they are answered.
@@ -29,6 +31,9 @@ pub(super) trait Stream {
 
     /// Waits until a read may have something to return.
     fn readable(&self) -> impl Future<Output = io::Result<()>>;
+
+    /// Says that a device with a key is there.
+    fn admit(&self) {}
 
     /// Zero means that the other end has gone.
     fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>>;
@@ -66,7 +71,9 @@ impl<S: Stream> Conversation<S> {
             return Err(io::Error::other("the memory budget has no room for another device"));
         }
         loop {
-            if self.may_stay() {
+            if !S::IS_WIRE && self.link.is_sealed() {
+                Box::pin(self.wait_with_key()).await?;
+            } else if self.may_stay() {
                 self.deadline = None;
                 self.stream.readable().await?;
             } else {
@@ -91,6 +98,23 @@ impl<S: Stream> Conversation<S> {
                 return Ok(());
             }
         }
+    }
+
+    /// Waits to read, unless the device's key is removed first.
+    async fn wait_with_key(&mut self) -> io::Result<()> {
+        self.stream.admit();
+        let _memory = take_room(&self.link.node().memory().sessions, KEY_WATCH_BYTES)
+            .ok_or_else(|| io::Error::other("the memory budget has no room for it to stay"))?;
+        let may_stay = self.may_stay();
+        let readable = self.stream.readable().or(async {
+            self.link.revoked().await;
+            Err(io::Error::other("its key has been removed"))
+        });
+        if may_stay {
+            self.deadline = None;
+            return readable.await;
+        }
+        Box::pin(in_time(&mut self.deadline, readable)).await
     }
 
     fn may_stay(&self) -> bool {

@@ -86,7 +86,9 @@ impl Consumers {
     ) -> Result<ConsumerGroupHeartbeatResponse, Denial> {
         let owned = request.topic_partitions.as_ref().map(|topics| {
             let each = topics.iter().flat_map(|it| it.partitions.iter().map(|&index| (it.topic_id, index)));
-            each.collect::<Vec<_>>()
+            let mut owned: Vec<_> = each.collect();
+            owned.sort_unstable();
+            owned
         });
         let id = match &*request.member_id {
             "" => Uuid::new_v4().to_string(),

@@ -10,8 +10,8 @@ use super::{Millis, PartitionId};
 const DAY_MS: Millis = 86_400_000;
 /// How long an unused group keeps its offsets, as in Kafka.
 const RETENTION_MS: Millis = 7 * DAY_MS;
-/// How long an unused group lasts if it has no offsets.
-const BARE_RETENTION_MS: Millis = 10 * 60_000;
+/// How long any unused group lasts. Kafka looks for them this often.
+const SHORTEST_RETENTION_MS: Millis = 10 * 60_000;
 /// How far the stored time of last use may lag, so that commits that change nothing need not be written.
 const STORED_USE_LAG_MS: Millis = DAY_MS;
 /// What a group costs beside its members.
@@ -68,9 +68,13 @@ impl Group {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
+        self.member_count() == 0
+    }
+
+    pub(super) fn member_count(&self) -> usize {
         match &self.membership {
-            Membership::Classic(group) => group.members.is_empty(),
-            Membership::Consumer(group) => group.members.is_empty(),
+            Membership::Classic(group) => group.members.len(),
+            Membership::Consumer(group) => group.members.len(),
         }
     }
 
@@ -157,9 +161,8 @@ impl Group {
             Membership::Classic(group) => group.deadline(),
             Membership::Consumer(group) => group.deadline(),
         };
-        let retention_ms =
-            if self.has_offsets { self.retention_ms.unwrap_or(RETENTION_MS) } else { BARE_RETENTION_MS };
-        members.unwrap_or(self.used.saturating_add(retention_ms))
+        let retention_ms = if self.has_offsets { self.retention_ms.unwrap_or(RETENTION_MS) } else { 0 };
+        members.unwrap_or(self.used.saturating_add(retention_ms.max(SHORTEST_RETENTION_MS)))
     }
 
     /// Removes the members that are overdue, and says whether the group itself is.
