@@ -78,7 +78,8 @@ impl Future for Timer {
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        let _waker = self.id.and_then(|id| with_schedule(|schedule| schedule.sleepers.remove(&(self.at, id))));
+        let _waker =
+            self.id.and_then(|id| with_schedule(|schedule| schedule.sleepers.remove(&(self.at, id))));
     }
 }
 

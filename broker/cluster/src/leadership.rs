@@ -41,7 +41,13 @@ pub struct Move {
 impl Leadership {
     /// An empty partition, which all of its replicas therefore have whole.
     pub fn new(log: LogId, replicas: Vec<NodeId>) -> Self {
-        Self { log, leader: replicas.first().copied(), in_sync: replicas.clone(), replicas, ..Self::default() }
+        Self {
+            log,
+            leader: replicas.first().copied(),
+            in_sync: replicas.clone(),
+            replicas,
+            ..Self::default()
+        }
     }
 
     /// The replicas that it has, or is on its way to.
@@ -74,7 +80,8 @@ impl Leadership {
 
     pub(crate) fn move_to(&mut self, to: Vec<NodeId>) {
         let from = self.moving.take().map_or_else(|| self.replicas.clone(), |moving| moving.from);
-        self.replicas.retain(|node| !to.contains(node) && (from.contains(node) || self.in_sync.contains(node)));
+        self.replicas
+            .retain(|node| !to.contains(node) && (from.contains(node) || self.in_sync.contains(node)));
         self.replicas.splice(..0, to.iter().copied());
         self.moving = Some(Move { from, to });
         self.version += 1;

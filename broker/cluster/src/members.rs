@@ -1,6 +1,6 @@
 //! The nodes of a cluster.
 
-use dormouse_base::NodeId;
+use dormouse_base::{LogId, NodeId};
 use serde::{Deserialize, Serialize};
 
 use crate::{Leadership, Metadata, Refusal};
@@ -69,9 +69,16 @@ impl Metadata {
         self.tend();
     }
 
+    /// Gives the internal partitions of a new cluster to its first nodes.
+    pub fn appoint_coordinators(&mut self) {
+        self.coordination =
+            Leadership::new(LogId::METADATA, self.hosts().take(self.default_factor()).collect());
+    }
+
     /// The nodes that can be given replicas.
     pub(crate) fn hosts(&self) -> impl Iterator<Item = NodeId> {
-        let hosts = self.nodes.iter().filter(|(_, member)| member.incarnation.is_some() && !member.is_leaving);
+        let hosts =
+            self.nodes.iter().filter(|(_, member)| member.incarnation.is_some() && !member.is_leaving);
         hosts.map(|(&node, _)| node)
     }
 

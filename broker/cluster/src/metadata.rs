@@ -22,6 +22,8 @@ pub struct Metadata {
     pub cluster_id: Uuid,
     /// The site's name, unless the user gives one.
     pub gateway_name: String,
+    /// A hash of the serial number of the board that a lone gateway belongs to, or zero.
+    pub board: u64,
     /// The nodes.
     pub nodes: BTreeMap<NodeId, Member>,
     /// Who holds the internal partitions. They all follow this, so that one node, the coordinator, leads them all.
@@ -106,13 +108,18 @@ impl Metadata {
                 self.check_new_topic(&name, replicas.len())?;
                 settings.check_factor(replicas[0].len())?;
                 let partitions = self.new_partitions(first_log, replicas)?;
-                let topic = TopicMetadata { id, is_internal: false, has_default_factor, settings, partitions };
+                let topic =
+                    TopicMetadata { id, is_internal: false, has_default_factor, settings, partitions };
                 self.topics.insert(name, topic);
             }
-            Command::CreateTable { name, .. } if self.topics.contains_key(&name) => return Err(Refusal::Exists),
+            Command::CreateTable { name, .. } if self.topics.contains_key(&name) => {
+                return Err(Refusal::Exists);
+            }
             Command::CreateTable { name, id, log } => {
-                let (partitions, settings) = (self.new_partitions(log, vec![Vec::new()])?, Default::default());
-                let topic = TopicMetadata { id, is_internal: true, has_default_factor: true, settings, partitions };
+                let (partitions, settings) =
+                    (self.new_partitions(log, vec![Vec::new()])?, Default::default());
+                let topic =
+                    TopicMetadata { id, is_internal: true, has_default_factor: true, settings, partitions };
                 self.topics.insert(name, topic);
                 // A replica that was about to join the others has not been waited for in this one.
                 self.coordination.version += 1;
@@ -132,7 +139,9 @@ impl Metadata {
                 self.topic_mut(id)?;
                 self.topics.retain(|_, topic| topic.id != id);
             }
-            Command::ReserveProducerIds(ids) if ids.start < self.next_producer_id.0 => return Err(Refusal::Stale),
+            Command::ReserveProducerIds(ids) if ids.start < self.next_producer_id.0 => {
+                return Err(Refusal::Stale);
+            }
             Command::ReserveProducerIds(ids) => self.next_producer_id = ProducerId(ids.end),
             Command::NodeStarted(start) => self.start_node(start)?,
             Command::SetUp(node, is_up) => self.member_mut(node)?.is_up = is_up,
@@ -158,16 +167,19 @@ impl Metadata {
                 });
             }
             Command::ElectUnclean(logs) => {
-                let leaderless = self.leaderships().filter(|it| it.leader.is_none() && logs.contains(&it.log));
-                let chosen = leaderless
-                    .filter_map(|it| Some((it.log, it.replicas.iter().copied().find(|&node| self.is_up(node))?)));
+                let leaderless =
+                    self.leaderships().filter(|it| it.leader.is_none() && logs.contains(&it.log));
+                let chosen = leaderless.filter_map(|it| {
+                    Some((it.log, it.replicas.iter().copied().find(|&node| self.is_up(node))?))
+                });
                 self.change_each(chosen.collect(), Leadership::elect_unclean);
             }
             Command::Move { moves, is_assigned } => {
                 moves.iter().try_for_each(|(_, replicas)| self.check_replicas(replicas))?;
                 let moves: BTreeMap<_, _> = moves.into_iter().collect();
                 for topic in self.topics.values_mut().filter(|_| is_assigned) {
-                    let resizes = |it: &Leadership| moves.get(&it.log).is_some_and(|to| to.len() != it.target().len());
+                    let resizes =
+                        |it: &Leadership| moves.get(&it.log).is_some_and(|to| to.len() != it.target().len());
                     topic.has_default_factor &= !topic.partitions.iter().any(resizes);
                 }
                 self.change_each(moves, Leadership::move_to);
@@ -223,7 +235,10 @@ impl Metadata {
             return Err(Refusal::Stale);
         }
         self.last_log = LogId(first_log.0 + replicas.len() as u64 - 1);
-        Ok((first_log.0..).zip(replicas).map(|(log, replicas)| Leadership::new(LogId(log), replicas)).collect())
+        Ok((first_log.0..)
+            .zip(replicas)
+            .map(|(log, replicas)| Leadership::new(LogId(log), replicas))
+            .collect())
     }
 }
 

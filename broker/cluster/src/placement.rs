@@ -41,7 +41,9 @@ impl Metadata {
         let factor = match wanted {
             Replicas::Default => self.default_factor(),
             Replicas::Factor(factor) => *factor,
-            Replicas::Assigned(all) if all.len() != count || all.iter().any(|it| it.len() != all[0].len()) => {
+            Replicas::Assigned(all)
+                if all.len() != count || all.iter().any(|it| it.len() != all[0].len()) =>
+            {
                 return Err(Refusal::Assignment("each partition needs the same number of replicas".into()));
             }
             Replicas::Assigned(all) => {
@@ -86,7 +88,8 @@ impl Metadata {
         let mut slots = self.slots();
         slots.iter_mut().for_each(|slot| slot.is_open |= balances);
         self.arrange(&mut slots, balances);
-        let moved = slots.into_iter().zip(self.leaderships()).filter(|(slot, now)| slot.replicas != now.target());
+        let moved =
+            slots.into_iter().zip(self.leaderships()).filter(|(slot, now)| slot.replicas != now.target());
         moved.map(|(slot, _)| (slot.log, slot.replicas)).collect()
     }
 
@@ -94,12 +97,14 @@ impl Metadata {
     fn slots(&self) -> Vec<Slot> {
         let (hosts, default_factor): (Vec<_>, _) = (self.hosts().collect(), self.default_factor());
         let users = self.users_topics().flat_map(|it| it.partitions.iter().map(|_| it.has_default_factor));
-        let slots = self.leaderships().zip([true].into_iter().chain(users)).map(|(leadership, is_default)| {
-            let target = leadership.target();
-            let factor = if is_default { default_factor } else { target.len().min(hosts.len()) };
-            let replicas: Vec<_> = target.iter().copied().filter(|it| hosts.contains(it)).take(factor).collect();
-            Slot { log: leadership.log, is_open: replicas.len() < factor, replicas, factor }
-        });
+        let slots =
+            self.leaderships().zip([true].into_iter().chain(users)).map(|(leadership, is_default)| {
+                let target = leadership.target();
+                let factor = if is_default { default_factor } else { target.len().min(hosts.len()) };
+                let replicas: Vec<_> =
+                    target.iter().copied().filter(|it| hosts.contains(it)).take(factor).collect();
+                Slot { log: leadership.log, is_open: replicas.len() < factor, replicas, factor }
+            });
         slots.collect()
     }
 

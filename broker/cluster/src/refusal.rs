@@ -46,4 +46,3 @@ pub enum Refusal {
     #[error("the metadata has changed")]
     Stale,
 }
-

@@ -72,7 +72,12 @@ pub struct Consensus {
 
 impl Consensus {
     /// Starts the member `id` from what it has `stored`.
-    pub fn start(id: Voter, stored: Stored, host: Rc<dyn Host>, tasks: Tasks) -> BoxedLocal<io::Result<Self>> {
+    pub fn start(
+        id: Voter,
+        stored: Stored,
+        host: Rc<dyn Host>,
+        tasks: Tasks,
+    ) -> BoxedLocal<io::Result<Self>> {
         let config = Config {
             heartbeat_interval: HEARTBEAT_MS,
             election_timeout_min: ELECTION_MS.0,
@@ -94,7 +99,7 @@ impl Consensus {
         Box::pin(among(tasks.clone(), async move {
             let is_alone = stored.members() == BTreeSet::from([id]);
             let (storage, writes) = Storage::open(stored, host.clone())?;
-            Smol::spawn(storage::write_in_order(host.clone(), writes));
+            drop(Smol::spawn(storage::write_in_order(host.clone(), writes)));
             let raft = Raft::new(id, Arc::new(config), Network(host), storage.clone(), storage).await;
             let raft = raft.map_err(|error| io::Error::other(error.to_string()))?;
             if is_alone {
@@ -140,8 +145,9 @@ impl Consensus {
         let (members, progress) = (metrics.membership_config.membership(), metrics.replication.as_ref()?);
         let (voters, all): (BTreeSet<_>, BTreeSet<_>) =
             (members.voter_ids().collect(), members.nodes().map(|(&id, _)| id).collect());
-        let is_ready =
-            |id: &Voter| voters.contains(id) || progress.get(id).is_some_and(|at| *at >= metrics.last_applied);
+        let is_ready = |id: &Voter| {
+            voters.contains(id) || progress.get(id).is_some_and(|at| *at >= metrics.last_applied)
+        };
         let ready: BTreeSet<_> = wanted.iter().copied().filter(is_ready).collect();
         let change = if !wanted.is_subset(&all) {
             ChangeMembers::AddNodes((wanted - &all).into_iter().map(|id| (id, EmptyNode {})).collect())

@@ -147,7 +147,11 @@ impl Record {
 
 impl From<&VoteOf<Types>> for Ballot {
     fn from(vote: &VoteOf<Types>) -> Self {
-        Self { term: vote.leader_id().term, leader: vote.leader_id().node_id, is_elected: vote.is_committed() }
+        Self {
+            term: vote.leader_id().term,
+            leader: vote.leader_id().node_id,
+            is_elected: vote.is_committed(),
+        }
     }
 }
 
@@ -216,7 +220,10 @@ impl Snapshot {
     pub(crate) fn meta(&self) -> SnapshotMetaOf<Types> {
         SnapshotMetaOf::<Types> {
             last_log_id: self.last.map(Into::into),
-            last_membership: StoredMembership::new(self.members_since.map(LogIdOf::<Types>::from), (&self.members).into()),
+            last_membership: StoredMembership::new(
+                self.members_since.map(LogIdOf::<Types>::from),
+                (&self.members).into(),
+            ),
         }
     }
 }

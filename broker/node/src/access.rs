@@ -60,6 +60,7 @@ pub enum AccessError {
 impl Node {
     /// The table, if anything was ever put in it.
     async fn access_if_any(&self) -> Result<Option<Rc<StateTable>>, Error> {
+        self.check_serving()?;
         if self.has_table(TABLE) { self.access().await.map(Some) } else { Ok(None) }
     }
 

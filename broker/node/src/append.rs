@@ -4,12 +4,12 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::Rc;
 use std::task::Poll;
-use std::time::Instant;
 
-use dormouse_base::{LeaderEpoch, Offset, ProducerId, throttled};
+use dormouse_base::{LeaderEpoch, Offset, ProducerId, throttled, time};
 use dormouse_records::ValidBatch;
 use dormouse_storage::{ColdProducer, ProducerState, Room};
 
+use crate::partition::Obstacle;
 use crate::sequence::{self, Order};
 use crate::{Error, Node, Partition};
 
@@ -27,7 +27,7 @@ impl Pending {
     /// Asks for a flush now, and waits as [`committed_in_time`](Self::committed_in_time) does.
     pub async fn committed(&self) -> Result<Offset, Error> {
         if self.partition.high_watermark() < self.offsets.end {
-            self.node.commit_by(Instant::now());
+            self.node.commit_by(time::now());
         }
         self.committed_in_time().await
     }
@@ -37,14 +37,21 @@ impl Pending {
     pub fn committed_in_time(&self) -> impl Future<Output = Result<Offset, Error>> {
         poll_fn(|context| {
             // Under another leader, these offsets may come to hold other records.
-            if self.partition.leader_epoch()? != self.epoch {
+            self.partition.check_exists()?;
+            if self.partition.leadership().epoch != self.epoch {
                 return Poll::Ready(Err(Error::NotLeader));
             }
             if self.partition.high_watermark() >= self.offsets.end {
                 return Poll::Ready(Ok(self.offsets.start));
             }
             self.node.check_running()?;
-            self.partition.wake_appender(context.waker());
+            match self.partition.obstacle() {
+                Some(Obstacle::OutOfTouch) => return Poll::Ready(Err(Error::OutOfTouch)),
+                Some(Obstacle::TooFewReplicas) => {
+                    return Poll::Ready(Err(Error::TooFewReplicas { is_stored: true }));
+                }
+                None => self.partition.wake_appender(context.waker()),
+            }
             Poll::Pending
         })
     }
@@ -52,6 +59,16 @@ impl Pending {
     /// The partition that the records went to.
     pub fn partition(&self) -> &Partition {
         &self.partition
+    }
+
+    /// Like [`Node::append_ascending`], for the batch that follows these records in their partition. It fails if
+    /// the leader has changed, since they may then be lost, and the new batch would vouch for them.
+    pub async fn append_next(&self, batch: ValidBatch) -> Result<Pending, Error> {
+        self.node.append_in_order(&self.partition, batch, Order::Ascending, Some(self.epoch)).await
+    }
+
+    pub(crate) fn offsets_in(self, epoch: LeaderEpoch) -> Result<Range<Offset>, Error> {
+        if self.epoch == epoch { Ok(self.offsets) } else { Err(Error::NotLeader) }
     }
 }
 
@@ -63,19 +80,35 @@ enum Attempt {
 
 impl Node {
     /// Appends a batch once there is room. A batch that its producer has sent before is not stored again,
-    /// and commits with its original.
+    /// and commits with its original. If another node leads the partition, the batch is sent there.
     pub async fn append(&self, partition: &Partition, batch: ValidBatch) -> Result<Pending, Error> {
-        self.append_in_order(partition, batch, Order::Consecutive).await
+        self.append_in_order(partition, batch, Order::Consecutive, None).await
+    }
+
+    /// Like [`append`](Self::append), for a client that finds the leader itself.
+    pub async fn append_as_leader(&self, partition: &Partition, batch: ValidBatch) -> Result<Pending, Error> {
+        self.append_here(partition, batch, Order::Consecutive, None).await
     }
 
     /// Like [`append`](Self::append), for a producer that spreads one sequence over several partitions:
-    /// the batch need only start above its last one here.
+    /// the batch need only start above its last one here. If that is not yet committed, use [`Pending::append_next`].
     pub async fn append_ascending(&self, partition: &Partition, batch: ValidBatch) -> Result<Pending, Error> {
-        self.append_in_order(partition, batch, Order::Ascending).await
+        self.append_in_order(partition, batch, Order::Ascending, None).await
     }
 
     /// The last sequence number that a producer wrote to a partition, and the batch that holds it.
     pub async fn last_written(
+        &self,
+        partition: &Partition,
+        id: ProducerId,
+    ) -> Result<Option<(i32, Pending)>, Error> {
+        if self.must_forward(partition) {
+            return Box::pin(self.forward_last_written(partition, id)).await;
+        }
+        self.last_written_here(partition, id).await
+    }
+
+    pub(crate) async fn last_written_here(
         &self,
         partition: &Partition,
         id: ProducerId,
@@ -96,7 +129,7 @@ impl Node {
 
     /// Whether a producer that is unknown could have been forgotten, rather than be new.
     pub fn may_have_forgotten(&self, id: ProducerId) -> bool {
-        self.store().may_have_forgotten(id)
+        self.store().may_have_forgotten(id) || self.may_leaders_have_forgotten(id)
     }
 
     /// The producers of a partition, with their last batches, flushed or not, but for those that have gone to disk.
@@ -113,24 +146,42 @@ impl Node {
         Rc::strong_count(&self.0.waiting_appends) > 1
     }
 
-    async fn append_in_order(
+    pub(crate) fn must_forward(&self, partition: &Partition) -> bool {
+        self.cluster().is_some() && partition.leader_epoch().is_err()
+    }
+
+    /// With `only_in`, the leader of no other epoch may take it.
+    pub(crate) async fn append_in_order(
         &self,
         partition: &Partition,
         batch: ValidBatch,
         order: Order,
+        only_in: Option<LeaderEpoch>,
     ) -> Result<Pending, Error> {
-        if partition.is_compacted() {
-            check_keys(&batch)?;
+        if self.must_forward(partition) {
+            check_keys(partition, &batch)?;
+            return Box::pin(self.forward_append(partition, batch, order, only_in)).await;
         }
+        self.append_here(partition, batch, order, only_in).await
+    }
+
+    pub(crate) async fn append_here(
+        &self,
+        partition: &Partition,
+        batch: ValidBatch,
+        order: Order,
+        only_in: Option<LeaderEpoch>,
+    ) -> Result<Pending, Error> {
+        check_keys(partition, &batch)?;
         let mut batch = Some(batch);
         // The gateway's own records have a reserve, and do not queue behind users'.
         if (partition.is_internal() || !self.has_waiting_appends())
-            && let Attempt::Done(pending) = self.try_append(partition, &mut batch, order)?
+            && let Attempt::Done(pending) = self.try_append(partition, &mut batch, order, only_in)?
         {
             return Ok(pending);
         }
         // Boxed, so that every connection's task need not have room for the rare wait.
-        Box::pin(self.append_when_room(partition, batch, order)).await
+        Box::pin(self.append_when_room(partition, batch, order, only_in)).await
     }
 
     async fn append_when_room(
@@ -138,12 +189,13 @@ impl Node {
         partition: &Partition,
         mut batch: Option<ValidBatch>,
         order: Order,
+        only_in: Option<LeaderEpoch>,
     ) -> Result<Pending, Error> {
         let bytes = batch.as_ref().map_or(0, |batch| batch.batch().bytes().len());
         let _waiting = self.0.waiting_appends.clone();
         let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.lock().await) };
         loop {
-            match self.try_append(partition, &mut batch, order)? {
+            match self.try_append(partition, &mut batch, order, only_in)? {
                 Attempt::Done(pending) => return Ok(pending),
                 Attempt::Cold(producer) => {
                     self.load_producer(producer).await?;
@@ -153,15 +205,19 @@ impl Node {
                     continue;
                 }
                 Attempt::NoRoom(Room::Full) => break,
-                Attempt::NoRoom(_) => self.commit_by(Instant::now()),
+                Attempt::NoRoom(_) => self.flush_by(time::now()),
             }
             self.0.storage_progress.listen().await;
         }
         throttled!(Warn, "refusing records for {:?}: {}", partition.topic_name(), Error::DiskFull);
+        Err(self.turn_away(partition, batch.as_ref(), Error::DiskFull))
+    }
+
+    fn turn_away(&self, partition: &Partition, batch: Option<&ValidBatch>, error: Error) -> Error {
         if let Some(producer) = batch.and_then(|batch| batch.batch().header().producer()) {
             self.0.refused_firsts.borrow_mut().remember(partition.log(), producer);
         }
-        Err(Error::DiskFull)
+        error
     }
 
     /// The checks and the write happen together, since anything may change while a batch waits for room.
@@ -170,16 +226,22 @@ impl Node {
         partition: &Partition,
         batch: &mut Option<ValidBatch>,
         order: Order,
+        only_in: Option<LeaderEpoch>,
     ) -> Result<Attempt, Error> {
-        self.check_running()?;
-        if self.0.changes.is_closed() {
-            // The last checkpoint is being written, and would never end if records kept coming.
-            return Err(Error::Stopped);
+        self.check_accepting()?;
+        let epoch = match partition.leader_epoch() {
+            Ok(epoch) if only_in.is_some_and(|wanted| wanted != epoch) => Err(Error::NotLeader),
+            Ok(_) if partition.obstacle().is_some() => Err(Error::TooFewReplicas { is_stored: false }),
+            epoch => epoch,
+        };
+        let epoch = epoch.map_err(|error| self.turn_away(partition, batch.as_ref(), error))?;
+        if matches!(order, Order::At(end) if end != self.log_end(partition)) {
+            return Err(Error::OutOfOrder);
         }
-        let epoch = partition.leader_epoch()?;
         let view = batch.as_ref().expect("a batch is appended once").batch();
         let (bytes, header) = (view.bytes().len(), view.header());
-        let room = self.store().room(bytes, self.rank(partition));
+        let is_far_ahead = self.store().is_far_ahead(partition.log());
+        let room = if is_far_ahead { Room::Wait } else { self.store().room(bytes, self.rank(partition)) };
         let original = match header.producer() {
             None => None,
             Some(producer) => match self.store().producer(partition.log(), producer.id) {
@@ -200,12 +262,20 @@ impl Node {
         Ok(Attempt::Done(self.pending(partition, epoch, offsets)))
     }
 
-    fn pending(&self, partition: &Partition, epoch: LeaderEpoch, offsets: Range<Offset>) -> Pending {
+    pub(crate) fn pending(
+        &self,
+        partition: &Partition,
+        epoch: LeaderEpoch,
+        offsets: Range<Offset>,
+    ) -> Pending {
         Pending { node: self.clone(), partition: partition.clone(), epoch, offsets }
     }
 }
 
-fn check_keys(batch: &ValidBatch) -> Result<(), dormouse_records::Error> {
+fn check_keys(partition: &Partition, batch: &ValidBatch) -> Result<(), dormouse_records::Error> {
+    if !partition.is_compacted() {
+        return Ok(());
+    }
     let _turn = batch.batch().turn_to_inflate();
     let mut records = batch.batch().records()?;
     while let Some(record) = records.next_record()? {

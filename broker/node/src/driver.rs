@@ -2,15 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::rc::Rc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dormouse_base::{LogId, Offset, throttled};
+use dormouse_base::time::{self, Timer};
+use dormouse_base::{LogId, Offset, ProducerId, throttled};
 use dormouse_storage::{
-    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Rank, Retention, Room, Written,
+    Archive, ColdProducer, ColdRead, Commit, Damage, Done, Found, Journal, Limits, ProducerPage, Rank,
+    Retention, Room, Written,
 };
 use event_listener::Event;
-use smol::Timer;
+use smol::LocalExecutor;
 use smol::channel::{self, Receiver, Sender};
 use smol::future::FutureExt;
 
@@ -27,6 +30,15 @@ const AMPLE_BYTES: usize = 128 << 10;
 
 /// Work for the archive's thread, which sends its own answer.
 type ArchiveJob = Box<dyn FnOnce(&mut Archive) + Send>;
+
+/// Has a node do its disk's work on its own thread, so that a test on [virtual time](time::VirtualTime) can replay it.
+#[derive(Clone)]
+pub struct Simulation {
+    /// In place of those that the budgets give.
+    pub limits: Limits,
+    /// How long each piece of work takes.
+    pub delay: Rc<dyn Fn() -> Duration>,
+}
 
 pub(crate) enum Outcome {
     Commit(Written),
@@ -55,26 +67,21 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Starts the threads. They end when the driver is dropped or closed.
-    pub(crate) fn start(mut journal: Journal, mut archive: Archive) -> io::Result<(Self, Receiver<Outcome>)> {
+    pub(crate) fn start(
+        mut journal: Journal,
+        mut archive: Archive,
+        simulation: Option<&Simulation>,
+        tasks: &LocalExecutor<'static>,
+    ) -> io::Result<(Self, Receiver<Outcome>)> {
         // The store has one commit and one task out at a time, and each read is charged to a budget.
-        let (commits, journal_inbox) = channel::unbounded();
-        let (jobs, archive_inbox) = channel::unbounded::<ArchiveJob>();
         let (outbox, outcomes) = channel::unbounded();
         let journal_outbox = outbox.clone();
-        thread::Builder::new().name("journal".into()).spawn(move || {
-            while let Ok(commit) = journal_inbox.recv_blocking() {
-                match commit {
-                    Some(commit) => _ = journal_outbox.try_send(Outcome::Commit(journal.write(commit))),
-                    None => journal.rest(),
-                }
-            }
+        let commits = start_worker("journal", simulation, tasks, move |commit| match commit {
+            Some(commit) => _ = journal_outbox.try_send(Outcome::Commit(journal.write(commit))),
+            None => journal.rest(),
         })?;
-        thread::Builder::new().name("archive".into()).spawn(move || {
-            while let Ok(job) = archive_inbox.recv_blocking() {
-                job(&mut archive);
-            }
-        })?;
-        let now = Instant::now();
+        let jobs = start_worker("archive", simulation, tasks, move |job: ArchiveJob| job(&mut archive))?;
+        let now = time::now();
         let (last_commit, last_sweep) = (Cell::new(now), Cell::new(now));
         Ok((
             Self {
@@ -112,9 +119,40 @@ impl Driver {
     }
 }
 
+fn start_worker<T: Send + 'static>(
+    name: &str,
+    simulation: Option<&Simulation>,
+    tasks: &LocalExecutor<'static>,
+    mut work: impl FnMut(T) + Send + 'static,
+) -> io::Result<Sender<T>> {
+    let (sender, inbox) = channel::unbounded();
+    if let Some(Simulation { delay, .. }) = simulation.cloned() {
+        let run = async move {
+            while let Ok(job) = inbox.recv().await {
+                Timer::after(delay()).await;
+                work(job);
+            }
+        };
+        tasks.spawn(run.boxed_local()).detach();
+    } else {
+        thread::Builder::new().name(name.into()).spawn(move || {
+            while let Ok(job) = inbox.recv_blocking() {
+                work(job);
+            }
+        })?;
+    }
+    Ok(sender)
+}
+
 impl Node {
     /// Has what is waiting flushed no later than `deadline`, or as soon after as the journal is free.
     pub fn commit_by(&self, deadline: Instant) {
+        self.hurry_leaders(deadline);
+        self.flush_by(deadline);
+    }
+
+    /// The same for this node's own journal.
+    pub(crate) fn flush_by(&self, deadline: Instant) {
         let driver = &self.0.driver;
         if self.has_waiting_appends() {
             driver.wake.notify(1);
@@ -134,10 +172,28 @@ impl Node {
     /// Has an append flushed within the commit interval of the last flush.
     pub(crate) fn commit_in_time(&self) {
         let driver = &self.0.driver;
-        if driver.gather.borrow_mut().appended() || self.store().unsent_bytes() >= AMPLE_BYTES {
+        // In a cluster, senders come back only after other nodes' flushes.
+        let is_last_expected = self.cluster().is_none() && driver.gather.borrow_mut().appended();
+        if is_last_expected || self.store().unsent_bytes() >= AMPLE_BYTES {
             driver.wake.notify(1);
         }
-        self.commit_by(driver.last_commit.get() + self.0.config.commit_interval);
+        self.flush_by(driver.last_commit.get() + self.0.config.commit_interval);
+    }
+
+    /// Whether a flush has been under way for this long.
+    pub(crate) fn has_stalled_for(&self, duration: Duration) -> bool {
+        self.store().is_committing() && time::now() >= self.0.driver.last_commit.get() + duration
+    }
+
+    pub(crate) async fn producer_page(&self, log: LogId, from: ProducerId) -> Result<ProducerPage, Error> {
+        let mut loaded = None;
+        loop {
+            let page = self.store().producer_page(log, from, loaded);
+            match page {
+                Ok(page) => return Ok(page),
+                Err(cold) => loaded = Some(self.ask_archive(move |archive| archive.load_shard(cold)).await?),
+            }
+        }
     }
 
     pub(crate) async fn read_cold(&self, read: ColdRead) -> Result<Found, Error> {
@@ -157,7 +213,7 @@ impl Node {
         &self,
         ask: impl FnOnce(&mut Archive) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
-        self.0.driver.note_use(Instant::now());
+        self.0.driver.note_use(time::now());
         let (reply, answer) = channel::bounded(1);
         let job = move |archive: &mut Archive| {
             if !reply.is_closed() {
@@ -170,12 +226,12 @@ impl Node {
 
     /// Sweeps now, and says whether that will make room.
     pub(crate) fn sweep_for_room(&self, bytes: usize, rank: Rank) -> bool {
-        let (now, last_failure) = (Instant::now(), &self.0.driver.last_vain_sweep);
+        let (now, last_failure) = (time::now(), &self.0.driver.last_vain_sweep);
         if last_failure.get().is_some_and(|last| now < last + VAIN_SWEEP_INTERVAL) {
             return false;
         }
         self.sweep(now);
-        self.commit_by(now);
+        self.flush_by(now);
         let has_helped = self.store().room(bytes, rank) != Room::Full;
         last_failure.set((!has_helped).then_some(now));
         has_helped
@@ -191,7 +247,7 @@ impl Node {
         format!("damage on disk: offsets {} to {} of {place} cannot be read", offsets.start, offsets.end + -1)
     }
 
-    fn name_of(&self, log: LogId) -> String {
+    pub(crate) fn name_of(&self, log: LogId) -> String {
         let name = |partition: &Partition| {
             format!("topic {:?}, partition {}", partition.topic_name(), partition.index())
         };
@@ -201,16 +257,16 @@ impl Node {
     pub(crate) async fn drive(self, outcomes: Receiver<Outcome>) {
         let driver = &self.0.driver;
         // Setting a timer costs a system call, so it is moved only to make it earlier.
-        let (mut timer, mut timer_at) = (Timer::never(), None);
+        let (mut timer, mut timer_at) = (Timer::after(SWEEP_INTERVAL), None);
         while !driver.is_closed() {
-            let now = Instant::now();
+            let now = time::now();
             let next = self.dispatch(now);
             if timer_at.is_none_or(|at| at <= now || next < at) {
-                timer.set_at(next);
+                timer = Timer::at(next);
                 timer_at = Some(next);
             }
             let woken = driver.wake.listen();
-            let idle = woken.or(async { _ = (&mut timer).await });
+            let idle = woken.or(&mut timer);
             let outcome = async { outcomes.recv().await.ok() }
                 .or(async {
                     idle.await;
@@ -251,6 +307,12 @@ impl Node {
                 driver.commits.try_send(Some(commit)).ok();
                 driver.last_commit.set(now);
                 driver.gather.borrow_mut().commit_started();
+                if self.cluster().is_some() {
+                    store
+                        .logs_in_commit()
+                        .filter_map(|log| self.partition(log))
+                        .for_each(|it| self.tell_peers(&it));
+                }
             }
             driver.deadline.set(driver.deadline.get().filter(|_| store.has_changes()));
         }
@@ -278,20 +340,18 @@ impl Node {
     }
 
     fn take(&self, outcome: Outcome) {
-        let (mut store, partitions) = (self.store_mut(), self.0.partitions.borrow());
         match outcome {
             Outcome::Commit(written) => {
-                let (driver, now) = (&self.0.driver, Instant::now());
+                let (driver, now) = (&self.0.driver, time::now());
                 driver.gather.borrow_mut().commit_ended(now, now - driver.last_commit.get());
-                for log in store.commit_done(written) {
-                    partitions.get(&log).inspect(|partition| partition.advance(store.span(log)));
-                }
+                let logs = self.store_mut().commit_done(written);
+                logs.into_iter().filter_map(|log| self.partition(log)).for_each(|it| self.advance(&it));
             }
-            Outcome::Task(done) => store.task_done(done),
+            Outcome::Task(done) => self.store_mut().task_done(done),
             Outcome::Rested => _ = self.0.driver.idle.notify(usize::MAX),
         }
-        if store.failure().is_some() {
-            partitions.values().for_each(Partition::notify);
+        if self.store().failure().is_some() {
+            self.0.partitions.borrow().values().for_each(Partition::notify);
             self.0.failed.notify(usize::MAX);
         }
         self.0.storage_progress.notify(usize::MAX);
@@ -307,14 +367,18 @@ impl Node {
             |it: &Partition| Retention { has_priority: self.rank(it) == Rank::Priority, ..it.retention() };
         // Nobody can read a log that has lost its topic, so it must not keep the disk full.
         let orphan = Retention { expendable_before: Offset(i64::MAX), ..Retention::KEEP };
-        let dropped = store.sweep(available_bytes, |log| partitions.get(&log).map_or(orphan, retention));
+        // Metadata that is out of date may lack a topic, or have its earlier settings.
+        let is_current = self.is_registered();
+        let dropped = store.sweep(available_bytes, |log| {
+            if is_current { partitions.get(&log).map_or(orphan, retention) } else { Retention::KEEP }
+        });
         for (log, records) in dropped {
             let (place, total) = (self.name_of(log), store.dropped_records(log));
             throttled!(Warn, "the disk is full: dropped {records} records of {place}, and {total} in all");
         }
-        if store.has_changes() {
-            partitions.iter().for_each(|(&log, partition)| partition.advance(store.span(log)));
-        }
+        let has_changes = store.has_changes();
+        drop(store);
+        partitions.values().filter(|_| has_changes).for_each(|partition| self.advance(partition));
         self.0.storage_progress.notify(usize::MAX);
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use dormouse_cluster::{Refusal, UnreadableCommand};
+use dormouse_cluster::{Refusal, Unreadable};
 
 /// A failure or a refusal.
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +14,18 @@ pub enum Error {
     /// This node does not lead the partition, or stopped leading it before the records were acknowledged.
     #[error("this gateway does not lead the partition")]
     NotLeader,
+    /// This node cannot reach the leader, the controller or most of its cluster.
+    #[error("this gateway cannot reach the others of its cluster")]
+    OutOfTouch,
+    /// Fewer replicas than `min.insync.replicas` are keeping up.
+    #[error("too few replicas are in sync")]
+    TooFewReplicas {
+        /// Whether the leader has the records, which may then be committed later.
+        is_stored: bool,
+    },
+    /// Consensus has stopped on this node, which must be started again.
+    #[error("this node can take no further part in its cluster: {0}")]
+    Consensus(String),
     /// The offset has been deleted, or has not been reached.
     #[error("the offset is outside the partition")]
     OffsetOutOfRange,
@@ -51,13 +63,13 @@ pub enum Error {
     Open(#[from] dormouse_storage::Error),
     /// The data folder is from a later release.
     #[error(transparent)]
-    Newer(#[from] UnreadableCommand),
+    Newer(#[from] Unreadable),
 }
 
 impl Error {
     /// Whether the same call may succeed once the cluster has settled. A write may have been stored all the same.
     pub fn is_retriable(&self) -> bool {
-        matches!(self, Self::NotLeader)
+        matches!(self, Self::NotLeader | Self::OutOfTouch | Self::TooFewReplicas { .. })
     }
 }
 

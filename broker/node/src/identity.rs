@@ -1,23 +1,21 @@
 //! Ties a gateway's identity to its board, so that copies of one card become different gateways.
 //!
-//! The last six bytes of the cluster's id are a hash of the board's serial number, or zero if it had none,
-//! as the emulator in which an image is made has not.
+//! The metadata holds a hash of the board's serial number, or zero if it had none, as the emulator in which an image
+//! is made has not. A cluster is tied to no board.
 
 use dormouse_cluster::Metadata;
 use uuid::Uuid;
 
-const BOARD_BITS: u128 = (1 << 48) - 1;
-
 /// Gives `metadata` a new id and name if it has none, or if they are another board's. Returns whether it did.
 pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>, given_name: Option<&str>) -> bool {
-    let (owner, board) = (metadata.cluster_id.as_u128() & BOARD_BITS, board.map_or(0, hash));
+    let (owner, board) = (metadata.board, board.map_or(0, hash));
     let has_moved = !metadata.cluster_id.is_nil() && board != 0 && owner != board;
     if !has_moved && !metadata.cluster_id.is_nil() {
         return false;
     }
-    let id = Uuid::new_v4().as_u128() & !BOARD_BITS | board;
+    let id = Uuid::new_v4().as_u128();
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    metadata.cluster_id = Uuid::from_u128(id);
+    (metadata.cluster_id, metadata.board) = (Uuid::from_u128(id), board);
     let old_name = std::mem::replace(&mut metadata.gateway_name, format!("{host}-{:08x}", id >> 96));
     if let Some(name) = given_name.filter(|_| has_moved) {
         log::warn!(
@@ -32,10 +30,15 @@ pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>, given_name: Op
     true
 }
 
+/// What is left of a cluster keeps its identity on this board.
+pub(crate) fn adopt(metadata: &mut Metadata, board: Option<&str>) {
+    metadata.board = board.map_or(0, hash);
+}
+
 /// FNV-1a. It is part of the stored format.
-fn hash(board: &str) -> u128 {
+fn hash(board: &str) -> u64 {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    (u128::from(board.bytes().fold(0xcbf2_9ce4_8422_2325, step)) & BOARD_BITS).max(1)
+    board.bytes().fold(0xcbf2_9ce4_8422_2325, step).max(1)
 }
 
 #[cfg(test)]

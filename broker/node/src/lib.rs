@@ -26,7 +26,7 @@
 mod access;
 mod append;
 mod check;
-mod controller;
+mod commands;
 mod coordinator;
 mod dead_letters;
 mod driver;
@@ -37,6 +37,7 @@ mod identity;
 mod node;
 mod pace;
 mod partition;
+mod peers;
 mod priority;
 mod questions;
 mod read;
@@ -44,6 +45,7 @@ mod sequence;
 mod table;
 #[cfg(test)]
 mod tests;
+mod topics;
 
 pub use access::{
     AccessError, Account, Channel, Credential, ListedUser, MAX_RULES, MAX_USERS, Operation, Principal,
@@ -53,13 +55,16 @@ pub use append::Pending;
 pub use check::{Report, check};
 pub use dead_letters::{DEAD_LETTERS, DeadLetters};
 pub use dormouse_cluster::{
-    Leadership, MAX_PARTITIONS, MAX_TOPICS, Refusal, Setting, SettingChanges, TopicSettings, Values,
+    Leadership, MAX_NODES, MAX_PARTITIONS, MAX_TOPICS, Refusal, Replicas, Setting, SettingChanges,
+    TopicSettings, Values,
 };
 pub use dormouse_storage::ProducerState;
+pub use driver::Simulation;
 pub use error::Error;
 pub use health::DiskHealth;
 pub use node::{Config, Node};
 pub use pace::Pace;
 pub use partition::{Partition, Topic};
+pub use peers::{ClusterReport, MAX_PEER_MESSAGE_BYTES, Network, NodeReport};
 pub use questions::{Answer, Answering, Question};
 pub use table::StateTable;

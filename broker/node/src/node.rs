@@ -1,35 +1,36 @@
 //! The handle, and the node's start and end.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, Ref, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use dormouse_base::{Clock, LeaderEpoch, LogId, Memory, NodeId, Offset, throttled};
+use dormouse_base::{Clock, LogId, Memory, NodeId, Offset, throttled, time};
 use dormouse_cluster::{Leadership, Metadata};
+use dormouse_consensus::Tasks;
 use dormouse_storage::{Disk, Limits, Storage, Store};
 use event_listener::{Event, EventListener};
-use smol::LocalExecutor;
 use smol::channel::{self, Sender};
-use smol::future::BoxedLocal;
+use smol::future::{BoxedLocal, FutureExt};
 use smol::lock::Mutex;
+use smol::{LocalExecutor, Task};
 use uuid::Uuid;
 
 use crate::access::Access;
 use crate::dead_letters::SharedTally;
-use crate::driver::Driver;
+use crate::driver::{Driver, Simulation};
+use crate::peers::{Cluster, Network};
 use crate::priority::PriorityTopics;
 use crate::questions::Handlers;
 use crate::sequence::RefusedFirsts;
 use crate::{Error, Partition, Topic};
 
-const NODE_ID: NodeId = NodeId(1);
 const RECOVERY_RETRY: Duration = Duration::from_secs(2);
 
 /// What a node is started with.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Config {
     /// The memory budget.
     pub memory: Memory,
@@ -47,6 +48,20 @@ pub struct Config {
     pub mirrored: bool,
     /// The clock that stamps readings.
     pub clock: Clock,
+    /// This node's id. Unless given, it is the one in the data folder, or 1.
+    pub node_id: Option<NodeId>,
+    /// The addresses of a cluster's nodes, this one's included. Once it has joined, a node remembers them.
+    pub peers: BTreeMap<NodeId, String>,
+    /// Where other nodes would reach a lone gateway, should it gain some.
+    pub address: Option<String>,
+    /// Where clients reach this node, if not where other nodes do.
+    pub advertised: Option<String>,
+    /// How to reach other nodes.
+    pub network: Option<Rc<dyn Network>>,
+    /// Makes a node of a cluster a lone gateway, with what it holds. The other nodes must never run again as they are.
+    pub salvage: bool,
+    /// For tests.
+    pub simulation: Option<Simulation>,
 }
 
 impl Default for Config {
@@ -60,6 +75,13 @@ impl Default for Config {
             board: None,
             mirrored: false,
             clock: Clock::default(),
+            node_id: None,
+            peers: BTreeMap::new(),
+            address: None,
+            advertised: None,
+            network: None,
+            salvage: false,
+            simulation: None,
         }
     }
 }
@@ -70,11 +92,18 @@ pub struct Node(pub(crate) Rc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
+    pub(crate) id: Cell<NodeId>,
+    /// The node's own tasks, which end when it closes.
+    pub(crate) tasks: Tasks,
     pub(crate) disk: Arc<dyn Disk>,
     store: RefCell<Store>,
     pub(crate) driver: Driver,
     pub(crate) storage_progress: Event,
     pub(crate) failed: Event,
+    consensus_failure: OnceCell<String>,
+    pub(crate) cluster: OnceCell<Box<Cluster>>,
+    /// The metadata has changed, or whether this node is serving.
+    pub(crate) cluster_changed: Event,
     /// Held by the first append that waits for room, so that small ones cannot starve a large one.
     pub(crate) append_turn: Mutex<()>,
     /// Each append that waits holds a clone.
@@ -97,12 +126,15 @@ pub(crate) struct Shared {
 
 impl Node {
     /// Opens or recovers the data on `disk`. The executor must be running, and keep running until [`stop`](Self::stop).
+    ///
+    /// A node of a cluster must then [answer its peers](Self::answer_peer), before it can [serve](Self::serving).
     pub async fn open(
         disk: Arc<dyn Disk>,
         config: Config,
         executor: &LocalExecutor<'_>,
     ) -> Result<Self, Error> {
         let limits = Limits::new(config.memory.storage_bytes, config.disk_bytes);
+        let limits = config.simulation.as_ref().map_or(limits, |simulation| simulation.limits);
         let Storage { store, journal, archive, lost_offsets } = loop {
             match dormouse_storage::open(disk.clone(), limits) {
                 Err(error @ dormouse_storage::Error::Full) => {
@@ -110,27 +142,28 @@ impl Node {
                 }
                 opened => break opened?,
             }
-            smol::Timer::after(RECOVERY_RETRY).await;
+            time::Timer::after(RECOVERY_RETRY).await;
         };
-        let (driver, outcomes) = Driver::start(journal, archive)?;
+        let tasks = Rc::new(LocalExecutor::new());
+        let (driver, outcomes) = Driver::start(journal, archive, config.simulation.as_ref(), &tasks)?;
         let (changes, queued_changes) = channel::bounded::<BoxedLocal<()>>(1);
 
-        let alone = Leadership {
-            log: LogId::METADATA,
-            leader: Some(NODE_ID),
-            epoch: LeaderEpoch(0),
-            replicas: vec![NODE_ID],
-            in_sync: vec![NODE_ID],
-        };
-        let commands = Partition::new(Metadata::INTERNAL_PREFIX.into(), 0, NODE_ID, alone, None, false);
-        commands.advance(store.span(LogId::METADATA));
+        // Each node writes this log for itself.
+        let (own, span) = (Leadership::new(LogId::METADATA, vec![NodeId(0)]), store.span(LogId::METADATA));
+        let commands = Partition::new(Metadata::INTERNAL_PREFIX.into(), 0, NodeId(0), own, None, false);
+        commands.set_marks(span.start, span.flushed);
         let node = Self(Rc::new(Shared {
             config,
+            id: Cell::default(),
+            tasks: Rc::downgrade(&tasks),
             disk,
             store: RefCell::new(store),
             driver,
             storage_progress: Event::new(),
             failed: Event::new(),
+            consensus_failure: OnceCell::new(),
+            cluster: OnceCell::new(),
+            cluster_changed: Event::new(),
             append_turn: Mutex::new(()),
             waiting_appends: Rc::new(()),
             refused_firsts: RefCell::default(),
@@ -146,24 +179,28 @@ impl Node {
             dead_letters: SharedTally::default(),
             priority_topics: PriorityTopics::default(),
         }));
-        executor.spawn(node.clone().drive(outcomes)).detach();
-        let controller = async move {
+        node.advance(&node.0.commands);
+        let driving = executor.spawn(node.clone().drive(outcomes));
+        executor.spawn(async move { tasks.run(driving).await }).detach();
+        let make_changes = async move {
             while let Ok(change) = queued_changes.recv().await {
                 change.await;
             }
         };
-        executor.spawn(controller).detach();
-        node.load_metadata(lost_offsets).await.inspect_err(|_| node.close())?;
+        executor.spawn(make_changes).detach();
+        Box::pin(node.load_metadata(lost_offsets)).await.inspect_err(|_| node.close())?;
         node.log_damage();
         Ok(node)
     }
 
-    /// Takes no more records, flushes those that it has, and leaves nothing for the next start to replay.
+    /// Hands over what it leads, takes no more records, flushes those that it has, and leaves nothing for the
+    /// next start to replay.
     pub async fn stop(&self) -> Result<(), Error> {
+        Box::pin(self.hand_over()).await;
         self.0.changes.close();
         self.store_mut().request_final_checkpoint();
         while !self.store().is_settled() && self.store().failure().is_none() && !self.0.driver.is_closed() {
-            self.commit_by(Instant::now());
+            self.flush_by(time::now());
             self.0.storage_progress.listen().await;
         }
         self.close();
@@ -173,21 +210,23 @@ impl Node {
     /// Completes if a write or flush fails. The node then acknowledges nothing more, and must be opened again.
     pub async fn failed(&self) -> Error {
         loop {
-            match self.check_storage() {
-                Ok(()) => self.0.failed.listen().await,
-                Err(error) => return error,
+            match (self.check_storage(), self.0.consensus_failure.get()) {
+                (Err(error), _) => return error,
+                (_, Some(reason)) => return Error::Consensus(reason.clone()),
+                _ => self.0.failed.listen().await,
             }
         }
     }
 
     /// This node's id.
     pub fn id(&self) -> NodeId {
-        NODE_ID
+        self.0.id.get()
     }
 
-    /// The cluster's id, chosen when it was first started.
+    /// The cluster's id, chosen when it was first started. It is nil until a new node has joined.
     pub fn cluster_id(&self) -> Uuid {
-        self.0.metadata.borrow().cluster_id
+        let known = Some(self.0.metadata.borrow().cluster_id).filter(|id| !id.is_nil());
+        known.or(self.cluster().map(|cluster| cluster.membership.cluster_id)).unwrap_or_default()
     }
 
     /// The name that this site goes by.
@@ -254,7 +293,7 @@ impl Node {
         let commit = self.store().next_commit();
         while !self.store().has_flushed(commit) {
             self.check_running()?;
-            self.commit_by(Instant::now());
+            self.flush_by(time::now());
             self.0.storage_progress.listen().await;
         }
         Ok(())
@@ -263,7 +302,36 @@ impl Node {
     /// Deletes the records before `start`. The next commit makes it last.
     pub(crate) fn trim(&self, partition: &Partition, start: Offset) {
         self.store_mut().trim(partition.log(), start);
-        partition.advance(self.store().span(partition.log()));
+        self.advance(partition);
+    }
+
+    pub(crate) fn partition(&self, log: LogId) -> Option<Partition> {
+        self.0.partitions.borrow().get(&log).cloned()
+    }
+
+    /// Those of users' topics and of tables.
+    pub(crate) fn all_partitions(&self) -> Vec<Partition> {
+        self.0.partitions.borrow().values().filter(|it| it.log() != LogId::METADATA).cloned().collect()
+    }
+
+    /// Runs `work` until the task is dropped or the node closes.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + 'static) -> Option<Task<()>> {
+        Some(self.0.tasks.upgrade()?.spawn(work.boxed_local()))
+    }
+
+    pub(crate) fn detach(&self, work: impl Future<Output = ()> + 'static) {
+        self.spawn(work).into_iter().for_each(Task::detach);
+    }
+
+    pub(crate) fn fail(&self, reason: String) {
+        self.0.consensus_failure.get_or_init(|| reason);
+        self.0.failed.notify(usize::MAX);
+    }
+
+    /// The last checkpoint would never end if records kept coming.
+    pub(crate) fn check_accepting(&self) -> Result<(), Error> {
+        self.check_running()?;
+        if self.0.changes.is_closed() { Err(Error::Stopped) } else { Ok(()) }
     }
 
     pub(crate) fn check_running(&self) -> Result<(), Error> {

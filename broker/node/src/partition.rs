@@ -1,16 +1,17 @@
 //! Handles to topics and partitions.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::rc::Rc;
 use std::task::Waker;
 
 use dormouse_base::{LeaderEpoch, LogId, NodeId, Offset};
 use dormouse_cluster::{Leadership, TopicSettings};
-use dormouse_storage::{Retention, Span};
+use dormouse_storage::Retention;
 use event_listener::{Event, EventListener};
 use uuid::Uuid;
 
 use crate::Error;
+use crate::peers::Reign;
 
 /// A topic as it was when it was looked up: for later settings and partitions, look it up again.
 /// A new one of the same name is another topic.
@@ -52,6 +53,11 @@ impl Topic {
         &self.0.partitions
     }
 
+    /// How many replicas its first partition has, or is on its way to.
+    pub fn replication_factor(&self) -> usize {
+        self.0.partitions[0].leadership().target().len()
+    }
+
     /// The partition that a client names.
     pub fn partition(&self, index: i32) -> Option<&Partition> {
         self.0.partitions.get(usize::try_from(index).ok()?)
@@ -62,6 +68,13 @@ impl Topic {
 #[derive(Clone, Debug)]
 pub struct Partition(Rc<PartitionState>);
 
+/// Why records that wait to be committed will not be soon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    OutOfTouch,
+    TooFewReplicas,
+}
+
 #[derive(Debug)]
 struct PartitionState {
     topic: Rc<str>,
@@ -71,6 +84,14 @@ struct PartitionState {
     retention: Cell<Retention>,
     is_internal: bool,
     leadership: RefCell<Leadership>,
+    min_in_sync: Cell<Option<usize>>,
+    /// In a cluster, while the metadata says that this node leads.
+    reign: RefCell<Option<Box<Reign>>>,
+    /// The epoch in which this node leads, once it knows all that was committed.
+    leading: Cell<Option<LeaderEpoch>>,
+    obstacle: Cell<Option<Obstacle>>,
+    /// Whether the local log has been seen to be whole since this node started.
+    is_proven: Cell<bool>,
     start: Cell<Offset>,
     high_watermark: Cell<Offset>,
     /// None when there is no uplink.
@@ -100,6 +121,11 @@ impl Partition {
             retention: Cell::new(settings.map_or(Retention::KEEP, retention_of)),
             is_internal: settings.is_none(),
             leadership: RefCell::new(leadership),
+            min_in_sync: Cell::default(),
+            reign: RefCell::default(),
+            leading: Cell::default(),
+            obstacle: Cell::default(),
+            is_proven: Cell::default(),
             start: Cell::default(),
             high_watermark: Cell::default(),
             mirrored: Cell::new((is_mirrored && settings.is_some()).then_some(Offset(0))),
@@ -163,11 +189,42 @@ impl Partition {
 
     /// The epoch in which this node leads it.
     pub fn leader_epoch(&self) -> Result<LeaderEpoch, Error> {
-        match &*self.leadership() {
-            _ if self.0.is_deleted.get() => Err(Error::Deleted),
-            Leadership { leader, epoch, .. } if *leader == Some(self.0.node) => Ok(*epoch),
-            _ => Err(Error::NotLeader),
-        }
+        self.check_exists()?;
+        self.0.leading.get().filter(|_| self.obstacle() != Some(Obstacle::OutOfTouch)).ok_or(Error::NotLeader)
+    }
+
+    /// How many replicas must have a record before it is acknowledged.
+    pub fn min_in_sync(&self) -> usize {
+        self.leadership().min_in_sync(self.0.min_in_sync.get())
+    }
+
+    pub(crate) fn check_exists(&self) -> Result<(), Error> {
+        if self.0.is_deleted.get() { Err(Error::Deleted) } else { Ok(()) }
+    }
+
+    pub(crate) fn node(&self) -> NodeId {
+        self.0.node
+    }
+
+    /// Whether this node is one of its replicas.
+    pub(crate) fn is_held(&self) -> bool {
+        self.leadership().replicas.contains(&self.0.node)
+    }
+
+    pub(crate) fn reign(&self) -> RefMut<'_, Option<Box<Reign>>> {
+        self.0.reign.borrow_mut()
+    }
+
+    pub(crate) fn obstacle(&self) -> Option<Obstacle> {
+        self.0.obstacle.get()
+    }
+
+    pub(crate) fn is_proven(&self) -> bool {
+        self.0.is_proven.get()
+    }
+
+    pub(crate) fn mirrored(&self) -> Option<Offset> {
+        self.0.mirrored.get()
     }
 
     pub(crate) fn log(&self) -> LogId {
@@ -196,29 +253,55 @@ impl Partition {
         }
     }
 
-    /// Takes in how far the local log reaches.
-    pub(crate) fn advance(&self, span: Span) {
-        self.0.start.set(span.start);
-        // This node's flush speaks for the partition only while it is the leader and the whole in-sync set.
-        let is_whole_quorum = self.leader_epoch().is_ok() && self.leadership().in_sync == [self.0.node];
-        if is_whole_quorum && self.0.high_watermark.replace(span.flushed) != span.flushed {
+    /// Returns whether either has changed. The high watermark never falls.
+    pub(crate) fn set_marks(&self, start: Offset, high_watermark: Offset) -> bool {
+        let has_risen = high_watermark > self.high_watermark();
+        if has_risen {
+            self.0.high_watermark.set(high_watermark);
+            self.notify();
+        }
+        has_risen | (self.0.start.replace(start) != start)
+    }
+
+    pub(crate) fn set_leading(&self, epoch: Option<LeaderEpoch>) {
+        if self.0.leading.replace(epoch) != epoch {
             self.notify();
         }
     }
 
+    pub(crate) fn set_obstacle(&self, obstacle: Option<Obstacle>) {
+        if self.0.obstacle.replace(obstacle) != obstacle {
+            self.notify();
+        }
+    }
+
+    pub(crate) fn set_proven(&self) {
+        self.0.is_proven.set(true);
+    }
+
     pub(crate) fn set_leadership(&self, leadership: &Leadership) {
-        self.0.leadership.borrow_mut().clone_from(leadership);
-        self.notify();
+        if *self.leadership() != *leadership {
+            if self.leadership().epoch != leadership.epoch {
+                // It was the last leader's.
+                self.0
+                    .obstacle
+                    .set(self.obstacle().filter(|_| self.leadership().leader == leadership.leader));
+            }
+            self.0.leadership.borrow_mut().clone_from(leadership);
+            self.notify();
+        }
     }
 
     pub(crate) fn set_settings(&self, settings: &TopicSettings) {
         if !self.is_internal() {
             self.0.retention.set(retention_of(settings));
+            self.0.min_in_sync.set(settings.min_in_sync());
         }
     }
 
     pub(crate) fn mark_deleted(&self) {
         self.0.is_deleted.set(true);
+        self.reign().take();
         self.notify();
     }
 

@@ -64,10 +64,10 @@ impl Node {
 impl Node {
     /// Puts a question to another node of the cluster, or to this one.
     pub async fn ask_node(&self, node: NodeId, subject: &str, body: Vec<u8>) -> Answer {
-        if node != self.id() {
-            return Err(format!("node {node} is not in the cluster"));
-        }
-        let answer = self.ask(subject, Question { body, is_local: true }).await;
+        let answer = match node == self.id() {
+            true => self.ask(subject, Question { body, is_local: true }).await,
+            false => self.ask_peer(node, subject, body).await,
+        };
         answer.unwrap_or_else(|| Err(format!("node {node} does not answer for {subject} now")))
     }
 }

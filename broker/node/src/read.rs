@@ -1,9 +1,12 @@
 //! Reading a partition. Nothing at or past the high watermark is ever shown.
 
+use std::ops::Range;
+
 use dormouse_base::{LeaderEpoch, Offset};
 use dormouse_records::{Batch, Batches, Header, Record};
-use dormouse_storage::{Query, Read};
+use dormouse_storage::{Query, Read, Span};
 
+use crate::peers::Loan;
 use crate::{Error, Node, Partition};
 
 const SCAN_BYTES: usize = 256 << 10;
@@ -19,17 +22,41 @@ impl Node {
         from: Offset,
         max_bytes: usize,
     ) -> Result<Vec<u8>, Error> {
-        partition.leader_epoch()?;
-        let until = partition.high_watermark();
-        if !(partition.start()..=until).contains(&from) {
+        self.query(partition, Query::new(from, Offset(i64::MAX), max_bytes)).await
+    }
+
+    /// Reads this node's own copy if that has the records, or else the leader's.
+    async fn query(&self, partition: &Partition, query: Query) -> Result<Vec<u8>, Error> {
+        let mut until = partition.high_watermark();
+        if self.must_forward(partition) {
+            let Span { start, settled, .. } = self.store().span(partition.log());
+            until = until.min(self.store().doubted_from(partition.log()).unwrap_or(settled));
+            if !partition.is_held() || !(start.max(partition.start())..until).contains(&query.from) {
+                return Box::pin(self.forward_read(partition, query)).await;
+            }
+        }
+        self.read_here(partition, Query { until, ..query }).await
+    }
+
+    pub(crate) async fn read_here(&self, partition: &Partition, query: Query) -> Result<Vec<u8>, Error> {
+        partition.check_exists()?;
+        let (Query { from, until, .. }, log) = (query, partition.log());
+        if !(self.store().span(log).start..=until).contains(&from) {
             return Err(Error::OffsetOutOfRange);
         }
-        let batches = self.find(partition, Query::new(from, until, max_bytes)).await?;
-        if from < partition.start() {
+        let mut batches = self.find(partition, query).await?;
+        let Span { start, end, .. } = self.store().span(log);
+        if from < start {
             // Retention overtook a read from disk.
             return Err(Error::OffsetOutOfRange);
+        } else if end < until {
+            // The partition has been moved away.
+            return Err(Error::NotLeader);
         }
-        Ok(if batches.is_empty() && from < until { empty_batch(from, until) } else { batches })
+        if batches.is_empty() && from < until {
+            push_empty_batch(&mut batches, from..until, Header::EMPTY.leader_epoch);
+        }
+        Ok(batches)
     }
 
     /// The size of all that could be read from `from` on. `None` if some is on disk, which means that there is plenty.
@@ -44,8 +71,8 @@ impl Node {
         timestamp_ms: i64,
     ) -> Result<Option<(Offset, i64, LeaderEpoch)>, Error> {
         let mut query =
-            Query { since_ms: timestamp_ms, ..Query::new(partition.start(), partition.high_watermark(), 1) };
-        while let Ok(batch) = Batch::first(&self.find(partition, query).await?) {
+            Query { since_ms: timestamp_ms, ..Query::new(partition.start(), Offset(i64::MAX), 1) };
+        while let Ok(batch) = Batch::first(&self.query(partition, query).await?) {
             let _turn = batch.turn_to_inflate();
             let mut records = batch.records()?;
             while let Some(record) = records.next_record()? {
@@ -53,7 +80,7 @@ impl Node {
                     return Ok(Some((record.offset, record.timestamp_ms, batch.header().leader_epoch)));
                 }
             }
-            query.from = batch.end_offset();
+            query.from = batch.end_offset().max(partition.start());
         }
         Ok(None)
     }
@@ -111,46 +138,98 @@ impl Node {
             .map_or(partition.leadership().epoch, |(epoch, _)| epoch)
     }
 
-    /// Shows every record of an internal partition to `visit`.
+    /// Shows `visit` all that is committed in an internal partition from `next` on, and moves `next` along.
     pub(crate) async fn scan(
         &self,
         partition: &Partition,
-        mut visit: impl FnMut(Record<'_>) -> Result<(), Error>,
+        next: &mut Offset,
+        visit: &mut dyn FnMut(Scanned<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut from = partition.start();
-        while from < partition.high_watermark() {
-            for batch in Batches::new(&self.read(partition, from, SCAN_BYTES).await?) {
+        loop {
+            let batches = self.read(partition, *next, SCAN_BYTES).await?;
+            for batch in Batches::new(&batches) {
+                let is_empty = batch.header().record_count == 0;
+                let missing = if is_empty { batch.end_offset() } else { batch.base_offset() } - *next;
+                if missing > 0 {
+                    visit(Scanned::Gap(missing))?;
+                }
                 let mut records = batch.records()?;
                 while let Some(record) = records.next_record()? {
-                    visit(record)?;
+                    visit(Scanned::Record(record))?;
                 }
-                from = batch.end_offset();
+                *next = batch.end_offset();
+            }
+            if batches.is_empty() {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
-    /// The first batches that answer `query`, or none if there are none.
-    async fn find(&self, partition: &Partition, mut query: Query) -> Result<Vec<u8>, Error> {
+    /// The first batches that answer `query`, or none if there are none. Damage is passed over only if no
+    /// replica has the records.
+    pub(crate) async fn find(&self, partition: &Partition, mut query: Query) -> Result<Vec<u8>, Error> {
         while query.from < query.until {
-            partition.leader_epoch()?;
+            let damage = self.damage_to_borrow(partition, query.from..query.until);
+            if let Some(damage) = damage.clone().filter(|damage| damage.start == query.from) {
+                match Box::pin(self.borrow(partition, damage)).await? {
+                    Loan::Batches(batches) => return Ok(batches.into()),
+                    Loan::LostUntil(end) => query.from = end,
+                }
+                continue;
+            }
+            let until = damage.map_or(query.until, |damage| damage.start);
+            match self.find_undamaged(partition, Query { until, ..query }).await? {
+                Some(batches) if batches.is_empty() => query.from = until,
+                Some(batches) => return Ok(batches),
+                None => {}
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// `None` if it has met damage that another replica might make good.
+    pub(crate) async fn find_undamaged(
+        &self,
+        partition: &Partition,
+        mut query: Query,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        while query.from < query.until {
+            partition.check_exists()?;
             let read = self.store().read(partition.log(), query);
             let found = match read {
                 Read::Found(found) => found,
                 Read::Cold(read) => self.read_cold(read).await?,
             };
+            if !found.damage.is_empty() && self.damage_to_borrow(partition, query.from..query.until).is_some()
+            {
+                return Ok(None);
+            }
             if !found.batches.is_empty() || found.next <= query.from {
-                return Ok(found.batches);
+                return Ok(Some(found.batches));
             }
             query.from = found.next;
         }
-        Ok(Vec::new())
+        Ok(Some(Vec::new()))
     }
 }
 
-fn empty_batch(from: Offset, until: Offset) -> Vec<u8> {
-    let mut bytes = vec![0; Header::BYTES];
-    let last_offset_delta = (until - from - 1).min((i32::MAX - 1).into()) as i32;
-    Header { base_offset: from, last_offset_delta, ..Header::EMPTY }.seal(&mut bytes);
-    bytes
+/// What a [scan](Node::scan) meets.
+pub(crate) enum Scanned<'a> {
+    Record(Record<'a>),
+    /// This many offsets whose records are lost.
+    Gap(i64),
+}
+
+/// Adds a batch without records that spans as many of `offsets` as one can, and returns where it ends.
+pub(crate) fn push_empty_batch(
+    out: &mut Vec<u8>,
+    offsets: Range<Offset>,
+    leader_epoch: LeaderEpoch,
+) -> Offset {
+    let mut bytes = [0; Header::BYTES];
+    let last_offset_delta = (offsets.end - offsets.start - 1).min((i32::MAX - 1).into()) as i32;
+    let header = Header { base_offset: offsets.start, last_offset_delta, leader_epoch, ..Header::EMPTY };
+    header.seal(&mut bytes);
+    out.extend(bytes);
+    header.end_offset()
 }

@@ -6,18 +6,21 @@ use std::ops::Range;
 use dormouse_base::{LogId, Offset};
 use dormouse_records::{Header, Producer, sequence_after};
 use dormouse_storage::ProducerState;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
 const REFUSALS_KEPT: usize = 1024;
 
-/// Which sequence numbers may follow a producer's last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a batch must follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// The next, as in Kafka.
+    /// Its producer's last sequence number, as in Kafka.
     Consecutive,
-    /// Any higher one.
+    /// Any lower sequence number.
     Ascending,
+    /// The record before this offset.
+    At(Offset),
 }
 
 /// The offsets of the original, if the batch has been stored already.
@@ -41,13 +44,13 @@ pub(crate) fn check(
     }
     let last = state.latest().last_sequence();
     let follows = match order {
-        Order::Consecutive => header.base_sequence == sequence_after(last, 1),
+        Order::Consecutive | Order::At(_) => header.base_sequence == sequence_after(last, 1),
         Order::Ascending => header.base_sequence > last,
     };
     if follows { Ok(None) } else { Err(Error::OutOfOrder) }
 }
 
-/// First batches that were turned away by a full disk.
+/// First batches that were turned away by a full disk or a change of leader.
 ///
 /// Like Kafka, we take any sequence from an unknown producer. So without this, the batch behind a refused one
 /// could be stored first, and the retry would then be out of order for ever.

@@ -1,33 +1,62 @@
 //! Durable keys and values, held in memory and kept in an internal partition.
+//!
+//! A table is either the coordinator's own, which changes as it is written, or shared, in which case every node that
+//! has it open follows its log.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::rc::Rc;
+use std::time::Duration;
 
-use dormouse_base::{Budget, Grant};
+use dormouse_base::time::{Timer, within};
+use dormouse_base::{Budget, Grant, LeaderEpoch, Offset};
 use dormouse_cluster::Metadata;
-use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES};
+use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES, ValidBatch};
 use event_listener::{Event, EventListener};
+use smol::Task;
 use smol::lock::Mutex;
 
-use crate::{Error, Node, Partition, Pending};
+use crate::read::Scanned;
+use crate::sequence::Order;
+use crate::{Error, Node, Partition};
 
 /// What an entry costs beside its key and value.
 const ENTRY_BYTES: usize = 112;
 /// The size of the batches in which the table is written out again, and the least that is worth replacing.
 const REWRITE_BYTES: usize = 32 << 10;
+const RETRY: Duration = Duration::from_millis(200);
+
+type Change = (Vec<u8>, Option<Vec<u8>>);
 
 /// A table of the gateway's own state. Its log never grows much past twice its contents.
 pub struct StateTable {
+    table: Rc<Table>,
+    _following: Option<Task<()>>,
+}
+
+struct Table {
     node: Node,
     partition: Partition,
-    entries: RefCell<BTreeMap<Vec<u8>, Vec<u8>>>,
+    /// The epoch in which the coordinator opened it, unless it is shared.
+    owned_in: Option<LeaderEpoch>,
+    contents: RefCell<Contents>,
     memory: RefCell<Grant>,
-    /// Roughly the size of the log.
-    logged_bytes: Cell<usize>,
-    is_damaged: Cell<bool>,
     /// Keeps writes out of a rewrite.
     turn: Mutex<()>,
+    changes: Cell<u32>,
     changed: Event,
+}
+
+#[derive(Default)]
+struct Contents {
+    entries: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// The offset of the first record that they do not reflect.
+    next: Offset,
+    bytes: usize,
+    /// Roughly the size of the log.
+    logged_bytes: usize,
+    is_damaged: bool,
 }
 
 impl Node {
@@ -36,181 +65,287 @@ impl Node {
         self.0.topics.borrow().contains_key(&*format!("{}_{name}", Metadata::INTERNAL_PREFIX))
     }
 
-    /// Opens the table of this name, which is made if need be. Open each table once.
+    /// Opens the coordinator's table of this name, which is made if need be. Open each once in a
+    /// [term](Self::while_coordinator).
     pub async fn table(&self, name: &str) -> Result<StateTable, Error> {
         self.table_within(name, &self.memory().sessions).await
     }
 
     /// The same, for a table that is charged to `pool`, so that it can grow however many peers are connected.
     pub async fn table_within(&self, name: &str, pool: &Budget) -> Result<StateTable, Error> {
-        self.open_table(name, pool, |_| {}).await
-    }
-
-    /// Opens a table whose entries grant access. Damaged records may have revoked any entry that is older than
-    /// they are, so those are all dropped.
-    pub async fn access_table(&self, name: &str) -> Result<StateTable, Error> {
-        self.open_table(name, &self.memory().sessions, |table| {
-            let dropped = table.entries.take().len();
-            table.memory.borrow_mut().shrink_to(0);
-            if dropped > 0 {
-                log::error!("the table {name:?} is damaged, so {dropped} entries no longer grant access; add them again");
+        let partition = self.internal_partition(name).await?;
+        // What earlier writers left in the log counts, once it is committed.
+        while partition.leader_epoch().is_err() || partition.high_watermark() < self.log_end(&partition) {
+            self.check_running()?;
+            if self.coordinator() != Some(self.id()) {
+                return Err(Error::NotLeader);
             }
-        })
-        .await
-    }
-
-    async fn open_table(
-        &self,
-        name: &str,
-        pool: &Budget,
-        at_gap: impl Fn(&StateTable),
-    ) -> Result<StateTable, Error> {
-        let table = StateTable {
-            node: self.clone(),
-            partition: self.internal_partition(name).await?,
-            entries: RefCell::default(),
-            memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
-            logged_bytes: Cell::new(0),
-            is_damaged: Cell::new(false),
-            turn: Mutex::new(()),
-            changed: Event::new(),
-        };
-        let at_gap = |table: &StateTable| {
-            table.is_damaged.set(true);
-            at_gap(table);
-        };
-        let mut next = table.partition.start();
-        self.scan(&table.partition, |record| {
-            if record.offset > std::mem::replace(&mut next, record.offset + 1) {
-                at_gap(&table);
-            }
-            let key = record.key.unwrap_or_default();
-            let held_bytes = table.memory.borrow().bytes();
-            table.charge(held_bytes + cost(key, record.value))?;
-            table.set(key.to_vec(), record.value.map(<[u8]>::to_vec));
-            Ok(())
-        })
-        .await?;
-        if next < table.partition.high_watermark() {
-            at_gap(&table);
+            self.commit_by(dormouse_base::time::now());
+            within(RETRY, partition.changed()).await;
         }
-        Ok(table)
+        let table = Table::load(self, Some(partition.leader_epoch()?), partition, pool).await?;
+        Ok(StateTable { table, _following: None })
+    }
+
+    /// Opens a table whose entries grant access. Any node can read and write it. Damaged records may have revoked
+    /// any entry that is older than they are, so those are all dropped.
+    pub async fn access_table(&self, name: &str) -> Result<StateTable, Error> {
+        let table =
+            Table::load(self, None, self.internal_partition(name).await?, &self.memory().sessions).await?;
+        Ok(StateTable { _following: self.spawn(table.clone().follow()), table })
     }
 }
 
 impl StateTable {
     /// Whether writes were missing when the table was opened, so that an entry may be older than it should be.
     pub fn is_damaged(&self) -> bool {
-        self.is_damaged.get()
+        self.table.contents.borrow().is_damaged
     }
 
     /// Completes when an entry changes, whichever node changed it.
     pub fn changed(&self) -> EventListener {
-        self.changed.listen()
+        self.table.changed.listen()
+    }
+
+    /// Differs once an entry has changed.
+    pub fn changes(&self) -> u32 {
+        self.table.changes.get()
     }
 
     /// The value last written for `key`. It is durable once that write has returned.
     pub fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.entries.borrow().get(key).cloned()
+        self.table.contents.borrow().entries.get(key).cloned()
     }
 
     /// Shows `visit` each key that begins with `prefix`, and its value.
     pub fn visit(&self, prefix: &[u8], visit: &mut dyn FnMut(&[u8], &[u8])) {
-        use std::ops::Bound::{Included, Unbounded};
-        (self.entries.borrow().range::<[u8], _>((Included(prefix), Unbounded)))
+        (self.table.contents.borrow().entries.range::<[u8], _>((Included(prefix), Unbounded)))
             .take_while(|(key, _)| key.starts_with(prefix))
             .for_each(|(key, value)| visit(key, value));
     }
 
     /// A copy of every key and value.
     pub fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
-        self.entries.borrow().clone().into_iter().collect()
+        self.table.contents.borrow().entries.clone().into_iter().collect()
     }
 
     /// A copy of the keys that are `wanted`.
     pub fn keys(&self, wanted: impl Fn(&[u8]) -> bool) -> Vec<Vec<u8>> {
-        self.entries.borrow().keys().filter(|key| wanted(key)).cloned().collect()
+        self.table.contents.borrow().entries.keys().filter(|key| wanted(key)).cloned().collect()
     }
 
     /// Sets each key to its value, or deletes it, and waits for the flush. All of the changes last, or none does.
-    pub async fn write(
-        &self,
-        changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>,
-    ) -> Result<(), Error> {
+    pub async fn write(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Error> {
         let changes: Vec<_> = changes.into_iter().collect();
-        let mut batch = BatchBuilder::new();
-        changes.iter().for_each(|(key, value)| batch.push(0, Some(key), value.as_deref(), &[]));
-        if batch.is_empty() {
-            return Ok(());
+        match self.table.owned_in {
+            _ if changes.is_empty() => Ok(()),
+            Some(epoch) => self.table.write_own(changes, epoch).await,
+            None => Box::pin(self.table.write_shared(changes, Order::Consecutive)).await,
         }
-        if batch.size_bytes() > MAX_BATCH_BYTES {
-            return Err(Error::TableFull);
-        }
-        let turn = self.turn.lock().await;
-        if self.logged_bytes.get() > 2 * self.memory.borrow().bytes() + REWRITE_BYTES {
-            self.rewrite().await?;
-        }
-        let held_bytes = self.memory.borrow().bytes();
-        self.charge(
-            held_bytes + changes.iter().map(|(key, value)| cost(key, value.as_deref())).sum::<usize>(),
-        )?;
-        let pending =
-            self.append(batch).await.inspect_err(|_| self.memory.borrow_mut().shrink_to(held_bytes))?;
-        changes.into_iter().for_each(|(key, value)| self.set(key, value));
-        self.changed.notify(usize::MAX);
-        drop(turn);
-        pending.committed().await.map(drop)
     }
 
-    /// Writes every entry again, then deletes all that came before.
-    async fn rewrite(&self) -> Result<(), Error> {
-        let (start, mut after) = (self.node.log_end(&self.partition), None);
-        let mut last = None;
+    /// The value of `key` in a shared table. If it has none, it gets `value`, unless another node is first.
+    pub async fn get_or_insert(&self, key: &[u8], value: Vec<u8>) -> Result<Vec<u8>, Error> {
+        loop {
+            if let Some(value) = self.get(key) {
+                return Ok(value);
+            }
+            let order = Order::At(self.table.contents.borrow().next);
+            match self.table.write_shared(vec![(key.into(), Some(value.clone()))], order).await {
+                Err(Error::OutOfOrder) => Timer::after(RETRY).await,
+                written => written?,
+            }
+        }
+    }
+}
+
+impl Table {
+    async fn load(
+        node: &Node,
+        owned_in: Option<LeaderEpoch>,
+        partition: Partition,
+        pool: &Budget,
+    ) -> Result<Rc<Self>, Error> {
+        let table = Rc::new(Self {
+            node: node.clone(),
+            partition,
+            owned_in,
+            contents: RefCell::default(),
+            memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
+            turn: Mutex::new(()),
+            changes: Cell::new(0),
+            changed: Event::new(),
+        });
+        table.reload().await?;
+        table.charge(0)?;
+        Ok(table)
+    }
+
+    /// Reads the whole log. The entries change only once that is done.
+    async fn reload(&self) -> Result<(), Error> {
+        loop {
+            let (mut contents, mut next) = (Contents::default(), self.partition.start());
+            let mut take = |scanned: Scanned<'_>| {
+                self.take(&mut contents, scanned);
+                Ok(())
+            };
+            match self.node.scan(&self.partition, &mut next, &mut take).await {
+                // It was written out again meanwhile.
+                Err(Error::OffsetOutOfRange) if next < self.partition.start() => continue,
+                scanned => scanned?,
+            }
+            self.contents.replace(Contents { next, ..contents });
+            return Ok(());
+        }
+    }
+
+    fn take(&self, contents: &mut Contents, scanned: Scanned<'_>) {
+        match scanned {
+            Scanned::Record(record) => {
+                contents.set(record.key.unwrap_or_default().into(), record.value.map(Vec::from))
+            }
+            Scanned::Gap(_) if self.owned_in.is_some() => contents.is_damaged = true,
+            Scanned::Gap(_) => {
+                let (name, dropped) = (self.partition.topic_name(), contents.entries.len());
+                if dropped > 0 {
+                    log::error!(
+                        "{name} is damaged, so {dropped} entries no longer grant access; add them again"
+                    );
+                }
+                *contents = Contents { is_damaged: true, ..Contents::default() };
+            }
+        }
+    }
+
+    async fn follow(self: Rc<Self>) {
+        loop {
+            let changed = self.partition.changed();
+            let is_behind = self.contents.borrow().next < self.partition.high_watermark();
+            if is_behind && self.catch_up().await.is_err() {
+                Timer::after(RETRY).await;
+                continue;
+            }
+            if let Ok(epoch) = self.partition.leader_epoch() {
+                let _turn = self.turn.lock().await;
+                self.rewrite_if_long(epoch).await.ok();
+            }
+            changed.await;
+        }
+    }
+
+    /// Takes in what has been committed to a shared table.
+    async fn catch_up(&self) -> Result<(), Error> {
+        let _turn = self.turn.lock().await;
+        let mut next = self.contents.borrow().next;
+        let mut take = |scanned: Scanned<'_>| {
+            self.take(&mut self.contents.borrow_mut(), scanned);
+            self.note_change();
+            Ok(())
+        };
+        // If this is dropped, the same records are taken again, which ends with the same entries.
+        let scanned = self.node.scan(&self.partition, &mut next, &mut take).await;
+        self.contents.borrow_mut().next = next;
+        match scanned {
+            Err(Error::OffsetOutOfRange) => self.reload().await.map(|()| self.note_change())?,
+            scanned => scanned?,
+        }
+        // Another node has admitted these entries, and a revocation must not wait for memory.
+        self.charge(0).ok();
+        Ok(())
+    }
+
+    async fn write_shared(&self, changes: Vec<Change>, order: Order) -> Result<(), Error> {
+        let batch = batch_of(&changes)?;
+        self.charge(cost_of(&changes))?;
+        self.node.append_in_order(&self.partition, batch, order, None).await?.committed().await?;
+        self.catch_up().await
+    }
+
+    async fn write_own(&self, changes: Vec<Change>, epoch: LeaderEpoch) -> Result<(), Error> {
+        let batch = batch_of(&changes)?;
+        let turn = self.turn.lock().await;
+        self.rewrite_if_long(epoch).await?;
+        self.charge(cost_of(&changes))?;
+        let pending = self.node.append_here(&self.partition, batch, Order::Consecutive, Some(epoch)).await;
+        if pending.is_ok() {
+            let mut contents = self.contents.borrow_mut();
+            changes.into_iter().for_each(|(key, value)| contents.set(key, value));
+            contents.next = self.node.log_end(&self.partition);
+            self.note_change();
+        }
+        self.charge(0)?;
+        drop(turn);
+        pending?.committed().await.map(drop)
+    }
+
+    /// Writes every entry again, then deletes all that came before. It fails if another node writes meanwhile.
+    async fn rewrite_if_long(&self, epoch: LeaderEpoch) -> Result<(), Error> {
+        let Contents { next: start, bytes, logged_bytes, .. } = *self.contents.borrow();
+        if logged_bytes <= 2 * bytes + REWRITE_BYTES {
+            return Ok(());
+        }
+        let (mut after, mut last, mut end) = (None, None, start);
         while let Some(batch) = self.next_batch(&mut after) {
-            last = Some(self.append(batch).await?);
+            last = Some(self.node.append_here(&self.partition, batch, Order::At(end), Some(epoch)).await?);
+            end = self.node.log_end(&self.partition);
+            if self.owned_in.is_some() {
+                self.contents.borrow_mut().next = end;
+            }
         }
         if let Some(last) = last {
             last.committed().await?;
         }
         self.node.trim(&self.partition, start);
-        self.logged_bytes.set(self.memory.borrow().bytes());
+        // A shared table counts the new records when it reads them.
+        self.contents.borrow_mut().logged_bytes = if self.owned_in.is_some() { bytes } else { 0 };
         Ok(())
     }
 
-    fn next_batch(&self, after: &mut Option<Vec<u8>>) -> Option<BatchBuilder> {
-        use std::ops::Bound::{Excluded, Unbounded};
-        let (mut batch, entries) = (BatchBuilder::new(), self.entries.borrow());
-        for (key, value) in entries.range((after.clone().map_or(Unbounded, Excluded), Unbounded)) {
+    fn next_batch(&self, after: &mut Option<Vec<u8>>) -> Option<ValidBatch> {
+        let (mut batch, contents) = (BatchBuilder::new(), self.contents.borrow());
+        for (key, value) in contents.entries.range((after.clone().map_or(Unbounded, Excluded), Unbounded)) {
             if !batch.is_empty() && batch.size_bytes() + key.len() + value.len() > REWRITE_BYTES {
                 break;
             }
             batch.push(0, Some(key), Some(value), &[]);
             *after = Some(key.clone());
         }
-        (!batch.is_empty()).then_some(batch)
+        (!batch.is_empty()).then(|| batch.finish(Codec::None, None))
     }
 
-    async fn append(&self, batch: BatchBuilder) -> Result<Pending, Error> {
-        self.node.append(&self.partition, batch.finish(Codec::None, None)).await
+    /// Holds memory for the entries, and `extra_bytes`.
+    fn charge(&self, extra_bytes: usize) -> Result<(), Error> {
+        let bytes = self.contents.borrow().bytes + extra_bytes;
+        if self.memory.borrow_mut().try_resize_with_reserve(bytes) { Ok(()) } else { Err(Error::TableFull) }
     }
 
-    fn charge(&self, total_bytes: usize) -> Result<(), Error> {
-        if self.memory.borrow_mut().try_resize_with_reserve(total_bytes) {
-            Ok(())
-        } else {
-            Err(Error::TableFull)
-        }
+    fn note_change(&self) {
+        self.changes.update(|count| count.wrapping_add(1));
+        self.changed.notify(usize::MAX);
     }
+}
 
-    /// The new value has been charged for. This gives back what the old one took.
-    fn set(&self, key: Vec<u8>, value: Option<Vec<u8>>) {
-        let (mut entries, mut memory) = (self.entries.borrow_mut(), self.memory.borrow_mut());
-        self.logged_bytes
-            .set(self.logged_bytes.get() + cost(&key, Some(value.as_deref().unwrap_or_default())));
-        let held_bytes = memory.bytes() - cost(&key, entries.remove(&key).as_deref());
-        memory.shrink_to(held_bytes);
-        entries.extend(value.map(|value| (key, value)));
+impl Contents {
+    fn set(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) {
+        self.logged_bytes += cost(&key, Some(value.as_deref().unwrap_or_default()));
+        self.bytes =
+            self.bytes + cost(&key, value.as_deref()) - cost(&key, self.entries.remove(&key).as_deref());
+        self.entries.extend(value.map(|value| (key, value)));
     }
+}
+
+fn batch_of(changes: &[Change]) -> Result<ValidBatch, Error> {
+    let mut batch = BatchBuilder::new();
+    changes.iter().for_each(|(key, value)| batch.push(0, Some(key), value.as_deref(), &[]));
+    if batch.size_bytes() > MAX_BATCH_BYTES {
+        Err(Error::TableFull)
+    } else {
+        Ok(batch.finish(Codec::None, None))
+    }
+}
+
+fn cost_of(changes: &[Change]) -> usize {
+    changes.iter().map(|(key, value)| cost(key, value.as_deref())).sum()
 }
 
 fn cost(key: &[u8], value: Option<&[u8]>) -> usize {

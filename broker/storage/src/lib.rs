@@ -52,4 +52,6 @@ pub use log::Span;
 pub use producers::{ProducerState, WrittenBatch};
 pub use read::{ColdRead, Found, Query, Read};
 pub use recovery::{Storage, is_ours, open};
-pub use store::{ColdProducer, ColdShard, CompactionPolicy, LoadedProducer, ProducerPage, Rank, Retention, Room, Store};
+pub use store::{
+    ColdProducer, ColdShard, CompactionPolicy, LoadedProducer, ProducerPage, Rank, Retention, Room, Store,
+};

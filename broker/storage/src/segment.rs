@@ -35,7 +35,14 @@ pub(crate) struct Segment {
 
 impl Segment {
     pub(crate) fn empty(file: u64, base: Offset) -> Self {
-        Self { file, offsets: base..base, bytes: 0, max_timestamp_ms: -1, is_sealed: false, is_borrowed: false }
+        Self {
+            file,
+            offsets: base..base,
+            bytes: 0,
+            max_timestamp_ms: -1,
+            is_sealed: false,
+            is_borrowed: false,
+        }
     }
 
     pub(crate) fn name(&self, log: LogId) -> String {

@@ -1,6 +1,7 @@
 //! smol's queue and lock, and a one-shot channel, under openraft's traits.
 
 use std::ops::RangeInclusive;
+use std::rc::{Rc, Weak};
 
 use futures_channel::oneshot;
 use openraft::async_runtime::{
@@ -10,8 +11,9 @@ use smol::channel;
 use smol::lock::MutexGuard;
 
 pub(crate) struct Queue;
-pub(crate) struct Sender<T>(channel::Sender<T>);
-pub(crate) struct WeakSender<T>(channel::WeakSender<T>);
+pub(crate) struct Sender<T>(Rc<channel::Sender<T>>);
+/// smol's own cannot be upgraded once the receiver is gone, as openraft expects.
+pub(crate) struct WeakSender<T>(Weak<channel::Sender<T>>);
 pub(crate) struct Receiver<T>(channel::Receiver<T>);
 
 impl Mpsc for Queue {
@@ -21,7 +23,7 @@ impl Mpsc for Queue {
 
     fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
         let (sender, receiver) = channel::bounded(capacity);
-        (Sender(sender), Receiver(receiver))
+        (Sender(Rc::new(sender)), Receiver(receiver))
     }
 
     /// A queue takes all of its memory at once.
@@ -42,7 +44,7 @@ impl<T> MpscSender<Queue, T> for Sender<T> {
     }
 
     fn downgrade(&self) -> WeakSender<T> {
-        WeakSender(self.0.downgrade())
+        WeakSender(Rc::downgrade(&self.0))
     }
 }
 

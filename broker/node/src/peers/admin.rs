@@ -55,7 +55,10 @@ impl Node {
     pub fn brokers(&self) -> Vec<(NodeId, Option<String>)> {
         let metadata = self.0.metadata.borrow();
         let up = metadata.nodes.iter().filter(|&(&id, member)| member.is_up || id == self.id());
-        up.map(|(&id, member)| (id, self.cluster().and(member.advertised.clone().or_else(|| self.address_of(id))))).collect()
+        up.map(|(&id, member)| {
+            (id, self.cluster().and(member.advertised.clone().or_else(|| self.address_of(id))))
+        })
+        .collect()
     }
 
     /// Whether a node is up, as far as the metadata knows.
@@ -79,7 +82,9 @@ impl Node {
                 Some(_) => "down",
             }
             .into(),
-            votes: voters.as_ref().is_none_or(|all| member.incarnation.is_some_and(|it| all.contains(&super::voter(id, it)))),
+            votes: voters
+                .as_ref()
+                .is_none_or(|all| member.incarnation.is_some_and(|it| all.contains(&super::voter(id, it)))),
             leads: count(&|it| it.leader == Some(id)),
             replicas: count(&|it| it.replicas.contains(&id)),
             behind: count(&|it| it.replicas.contains(&id) && is_behind(it, id)),
@@ -105,7 +110,8 @@ impl Node {
                 return node.propose(Command::AddNode(id, address)).await;
             }
             let own = node.address_of(node.id()).or_else(|| node.0.config.address.clone());
-            let unknown = "this gateway does not know the address at which others reach it; start it with --peers";
+            let unknown =
+                "this gateway does not know the address at which others reach it; start it with --peers";
             node.grow(own.ok_or(Refusal::Node(unknown.into()))?, [(id, address)].into()).await
         })
         .await
@@ -140,7 +146,8 @@ impl Node {
     /// Gives each partition to its first replica, where that is in sync.
     pub async fn elect_preferred(&self, partitions: &[Partition]) -> Result<(), Error> {
         let successor = |it: &Leadership| Some((it.log, it.epoch, it.preferred_successor()?));
-        self.command(Command::Elect(partitions.iter().filter_map(|it| successor(&it.leadership())).collect())).await
+        self.command(Command::Elect(partitions.iter().filter_map(|it| successor(&it.leadership())).collect()))
+            .await
     }
 
     /// Gives each partition that has no leader to a replica that is up, and so gives up the records that it lacks.

@@ -40,7 +40,9 @@ impl Node {
     fn next_duty(&self, has_news: bool) -> Option<Command> {
         let metadata = self.0.metadata.borrow();
         for (&node, member) in metadata.nodes.iter().filter(|(_, member)| member.incarnation.is_some()) {
-            let should_be_up = |vigil: &Vigil| if member.is_up { !vigil.is_unfit() } else { vigil.has_been_fit_for(UP_AFTER) };
+            let should_be_up = |vigil: &Vigil| {
+                if member.is_up { !vigil.is_unfit() } else { vigil.has_been_fit_for(UP_AFTER) }
+            };
             if self.vigil_says(node, should_be_up) != member.is_up {
                 return Some(Command::SetUp(node, !member.is_up));
             }
@@ -50,8 +52,12 @@ impl Node {
             return Some(Command::Move { moves, is_assigned: false });
         }
         // The coordinator is left where it is, since moving it disturbs every group and session.
-        let returns = metadata.leaderships().skip(1).filter_map(|it| Some((it.log, it.epoch, it.preferred_successor()?)));
-        let is_steady = |node| metadata.is_up(node) && self.vigil_says(node, |it| it.has_been_fit_for(RETURN_AFTER));
+        let returns = metadata
+            .leaderships()
+            .skip(1)
+            .filter_map(|it| Some((it.log, it.epoch, it.preferred_successor()?)));
+        let is_steady =
+            |node| metadata.is_up(node) && self.vigil_says(node, |it| it.has_been_fit_for(RETURN_AFTER));
         let leaders: Vec<_> = returns.filter(|&(.., node)| is_steady(node)).collect();
         (!leaders.is_empty()).then_some(Command::Elect(leaders))
     }
@@ -99,7 +105,11 @@ impl Node {
 
     fn vigil_says(&self, node: NodeId, test: impl Fn(&Vigil) -> bool) -> bool {
         let cluster = self.peers();
-        if node == self.id() { test(&cluster.vigil) } else { cluster.peer(node).is_some_and(|peer| test(&peer.vigil)) }
+        if node == self.id() {
+            test(&cluster.vigil)
+        } else {
+            cluster.peer(node).is_some_and(|peer| test(&peer.vigil))
+        }
     }
 }
 

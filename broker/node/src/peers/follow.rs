@@ -24,15 +24,22 @@ struct Following<'a> {
 
 impl Node {
     /// The position in each part's partition, or `None` where the part was refused.
-    pub(super) async fn follow(&self, leader: NodeId, applied: u64, parts: Vec<Part>) -> Vec<Option<Position>> {
-        let is_news = |part: &Part| self.partition(part.log).is_none_or(|it| it.leadership().epoch < part.epoch);
+    pub(super) async fn follow(
+        &self,
+        leader: NodeId,
+        applied: u64,
+        parts: Vec<Part>,
+    ) -> Vec<Option<Position>> {
+        let is_news =
+            |part: &Part| self.partition(part.log).is_none_or(|it| it.leadership().epoch < part.epoch);
         if parts.iter().any(is_news) {
             within(METADATA_WAIT, self.has_applied(applied)).await;
         }
         let mut followed = Vec::with_capacity(parts.len());
         for part in parts {
             let partition = self.partition(part.log);
-            let following = partition.map(|partition| Following { node: self, partition, leader, epoch: part.epoch });
+            let following =
+                partition.map(|partition| Following { node: self, partition, leader, epoch: part.epoch });
             followed.push(match following {
                 Some(following) => following.take(part).await.ok().map(|position| (following, position)),
                 None => None,
@@ -42,7 +49,10 @@ impl Node {
         if followed.iter().flatten().any(is_unflushed) && self.flushed().await.is_err() {
             return Vec::new();
         }
-        followed.into_iter().map(|it| it.and_then(|(following, position)| following.check().ok().and(Some(position)))).collect()
+        followed
+            .into_iter()
+            .map(|it| it.and_then(|(following, position)| following.check().ok().and(Some(position))))
+            .collect()
     }
 }
 
@@ -67,7 +77,11 @@ impl Following<'_> {
                 let span = node.store().span(log);
                 let end = correction.end(node.store().epochs(log), span);
                 if end < span.settled {
-                    log::warn!("{} goes back from offset {} to {end}, to match its leader", node.name_of(log), span.settled);
+                    log::warn!(
+                        "{} goes back from offset {} to {end}, to match its leader",
+                        node.name_of(log),
+                        span.settled
+                    );
                 }
                 self.truncate(expected, end).await?;
             }
@@ -77,7 +91,7 @@ impl Following<'_> {
                 }
                 if let Some((start, high_watermark)) = marks {
                     let end = high_watermark.min(node.log_end(partition));
- let mut store = node.store_mut();
+                    let mut store = node.store_mut();
                     store.settle(log, Some(end));
                     store.trim(log, start);
                     if end == high_watermark {
@@ -131,7 +145,12 @@ impl Following<'_> {
                 Room::Wait => self.progress().await?,
                 Room::Full if self.node.sweep_for_room(bytes, rank) => {}
                 Room::Full => {
-                    throttled!(Warn, "cannot copy records of {:?}: {}", self.partition.topic_name(), Error::DiskFull);
+                    throttled!(
+                        Warn,
+                        "cannot copy records of {:?}: {}",
+                        self.partition.topic_name(),
+                        Error::DiskFull
+                    );
                     return Err(Error::DiskFull);
                 }
             }

@@ -65,7 +65,8 @@ impl Node {
         order: Order,
         only_in: Option<LeaderEpoch>,
     ) -> Result<Pending, Error> {
-        let (epoch, (written, _)) = self.errand(partition, Work::Append(order, batch.into_bytes().into()), only_in).await?;
+        let (epoch, (written, _)) =
+            self.errand(partition, Work::Append(order, batch.into_bytes().into()), only_in).await?;
         Ok(self.pending(partition, epoch, written.ok_or(Error::OutOfTouch)?.1))
     }
 
@@ -123,7 +124,9 @@ impl Node {
         max_bytes: usize,
         since_ms: i64,
     ) -> (Option<Marks>, Result<Bytes, Failure>) {
-        let Some(partition) = self.partition(log).filter(|it| it.leader_epoch().is_ok_and(|own| own == epoch)) else {
+        let Some(partition) =
+            self.partition(log).filter(|it| it.leader_epoch().is_ok_and(|own| own == epoch))
+        else {
             return (None, Err(Failure::NotLeader));
         };
         let marks = (partition.start(), partition.high_watermark());
@@ -165,7 +168,9 @@ impl Node {
             if only_in.is_some_and(|wanted| wanted != epoch) {
                 break;
             }
-            let peer = leader.and_then(|leader| self.peers().peer(leader)).filter(|peer| peer.trouble.borrow().is_none());
+            let peer = leader
+                .and_then(|leader| self.peers().peer(leader))
+                .filter(|peer| peer.trouble.borrow().is_none());
             if peer.is_none() && leader != Some(self.id()) {
                 within(TICK, partition.changed()).await;
                 continue;
@@ -187,14 +192,16 @@ impl Node {
             let mut bytes = 0;
             let has_room = |(errand, _): &&(Errand, _)| {
                 let had_room = bytes < REQUEST_BYTES;
-                bytes += size_of::<Errand>() + if let Work::Append(_, batch) = &errand.work { batch.len() } else { 0 };
+                bytes += size_of::<Errand>()
+                    + if let Work::Append(_, batch) = &errand.work { batch.len() } else { 0 };
                 had_room
             };
             let count = queue.borrow().iter().take_while(has_room).count();
             let (errands, replies): (Vec<_>, Vec<_>) = queue.borrow_mut().drain(..count).unzip();
             queue.borrow_mut().shrink_to(64);
             let flush_ms = untold.take().map(|by| (by - time::now()).as_millis() as u32);
-            let outcomes: Vec<Outcome> = self.call_peer(&peer, Request::Forward(errands, flush_ms)).await.unwrap_or_default();
+            let outcomes: Vec<Outcome> =
+                self.call_peer(&peer, Request::Forward(errands, flush_ms)).await.unwrap_or_default();
             if !replies.is_empty() {
                 asked.set(Some(time::now() + self.0.config.commit_interval));
             }
@@ -220,7 +227,8 @@ impl Node {
         let offsets = |pending: Pending| -> Result<Range<Offset>, Error> { pending.offsets_in(epoch) };
         Ok(match work {
             Work::Append(order, batch) => {
-                let pending = self.append_here(&partition, ValidBatch::new(batch.into())?, order, Some(epoch)).await?;
+                let pending =
+                    self.append_here(&partition, ValidBatch::new(batch.into())?, order, Some(epoch)).await?;
                 (Some((0, offsets(pending)?)), None)
             }
             Work::LastWritten(producer) => match self.last_written_here(&partition, producer).await? {

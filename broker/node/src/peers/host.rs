@@ -59,7 +59,9 @@ impl Node {
             loop {
                 let committed = match cluster.controller() {
                     Some(node) if node == self.id() => self.commit_here(command.clone()).await,
-                    Some(node) => self.call(node, None, Request::Propose(command.clone())).await.ok().flatten(),
+                    Some(node) => {
+                        self.call(node, None, Request::Propose(command.clone())).await.ok().flatten()
+                    }
                     None => None,
                 };
                 if let Some((index, outcome)) = committed {

@@ -27,7 +27,10 @@ const QUIET_ATTEMPTS: u32 = 30;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
     /// It has never been in a cluster, and waits for this node to found one.
-    Empty { founder: Option<NodeId>, incarnation: Incarnation },
+    Empty {
+        founder: Option<NodeId>,
+        incarnation: Incarnation,
+    },
     Member,
 }
 
@@ -36,7 +39,8 @@ impl Node {
     pub(crate) async fn grow(&self, address: String, others: BTreeMap<NodeId, String>) -> Result<(), Error> {
         self.network()?;
         let (mut metadata, membership) = (self.0.metadata.borrow().clone(), Membership::new(self.id()));
-        let own = Member { address, incarnation: Some(membership.incarnation), is_up: true, ..Member::default() };
+        let own =
+            Member { address, incarnation: Some(membership.incarnation), is_up: true, ..Member::default() };
         metadata.nodes.insert(self.id(), own);
         others.into_iter().try_for_each(|(node, address)| metadata.apply(Command::AddNode(node, address)))?;
         let stored = self.found(&metadata, &membership).await?;
@@ -83,7 +87,8 @@ impl Node {
         if stored.state().is_none() && self.cluster_id().is_nil() && self.founder() == Some(self.id()) {
             stored = self.found_if_all_are_empty().await?.unwrap_or(stored);
         }
-        let consensus = Consensus::start(cluster.voter(), stored, Rc::new(self.clone()), self.0.tasks.clone());
+        let consensus =
+            Consensus::start(cluster.voter(), stored, Rc::new(self.clone()), self.0.tasks.clone());
         let consensus = consensus.await?;
         cluster.consensus.get_or_init(|| consensus);
         self.detach(self.clone().watch());
@@ -116,7 +121,10 @@ impl Node {
                     None => "it does not answer".into(),
                 };
                 if attempt >= QUIET_ATTEMPTS {
-                    throttled!(Warn, "a new cluster needs all of its nodes, and waits for node {node}: {reason}");
+                    throttled!(
+                        Warn,
+                        "a new cluster needs all of its nodes, and waits for node {node}: {reason}"
+                    );
                 }
             }
             if empty.len() == peers.len() {
@@ -124,7 +132,9 @@ impl Node {
                 identity::claim(&mut metadata, None, None);
                 for (node, incarnation) in empty {
                     let (address, incarnation) = (peers[&node].clone(), Some(incarnation));
-                    metadata.nodes.insert(node, Member { address, incarnation, is_up: true, ..Member::default() });
+                    metadata
+                        .nodes
+                        .insert(node, Member { address, incarnation, is_up: true, ..Member::default() });
                 }
                 metadata.appoint_coordinators();
                 return self.found(&metadata, membership).await.map(Some);
@@ -135,7 +145,8 @@ impl Node {
     }
 
     async fn found(&self, metadata: &Metadata, membership: &Membership) -> Result<Stored, Error> {
-        let voters = metadata.nodes.iter().filter_map(|(&node, member)| Some(voter(node, member.incarnation?)));
+        let voters =
+            metadata.nodes.iter().filter_map(|(&node, member)| Some(voter(node, member.incarnation?)));
         let founder = voter(self.id(), membership.incarnation);
         let stored = Stored::founded(founder, voters.collect(), encode(metadata).into());
         self.store_membership(Some(membership), stored.records()).await?;
@@ -148,7 +159,11 @@ impl Node {
 
     pub(super) fn hello(&self) -> Hello {
         let incarnation = self.peers().membership.incarnation;
-        if self.cluster_id().is_nil() { Hello::Empty { founder: self.founder(), incarnation } } else { Hello::Member }
+        if self.cluster_id().is_nil() {
+            Hello::Empty { founder: self.founder(), incarnation }
+        } else {
+            Hello::Member
+        }
     }
 
     /// Has this start committed, however long that takes, and returns its index.
@@ -163,7 +178,8 @@ impl Node {
         };
         for attempt in 0.. {
             let is_newcomer = self.0.metadata.borrow().nodes.is_empty();
-            let known: BTreeSet<_> = config.peers.keys().chain(cluster.addresses.borrow().keys()).copied().collect();
+            let known: BTreeSet<_> =
+                config.peers.keys().chain(cluster.addresses.borrow().keys()).copied().collect();
             // The controller that it remembers may be long gone, and a newcomer knows of none.
             let others = known.iter().copied().cycle().nth(attempt as usize % known.len().max(1));
             for node in cluster.controller().into_iter().chain(others) {
@@ -195,7 +211,9 @@ impl Node {
         let is_running = node == self.id() || cluster.peer(node).is_some_and(|peer| peer.is_heard());
         let reason = match known {
             Some(incarnation) if incarnation == Some(start.incarnation) => None,
-            _ if !is_newcomer => Some("has been removed or replaced; to join again, it needs an empty data folder"),
+            _ if !is_newcomer => {
+                Some("has been removed or replaced; to join again, it needs an empty data folder")
+            }
             None => Some("has not been added; run `dormouse cluster add` against a node of the cluster"),
             Some(_) if is_running => Some("is running elsewhere; give this one another --node-id"),
             Some(_) => None,
@@ -220,7 +238,8 @@ impl Node {
     }
 
     fn network(&self) -> Result<Rc<dyn super::Network>, Error> {
-        let absent = || Refusal::Node("this data folder belongs to a cluster, whose other nodes are needed".into());
+        let absent =
+            || Refusal::Node("this data folder belongs to a cluster, whose other nodes are needed".into());
         Ok(self.0.config.network.clone().ok_or_else(absent)?)
     }
 }

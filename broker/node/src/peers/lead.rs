@@ -50,7 +50,8 @@ impl Partition {
 
     /// Whether the high watermark waits for a node.
     pub(super) fn waits_for(&self, node: NodeId) -> bool {
-        let is_joining = self.reign().as_ref().is_some_and(|it| it.followers.get(&node).is_some_and(|it| it.is_joining));
+        let is_joining =
+            self.reign().as_ref().is_some_and(|it| it.followers.get(&node).is_some_and(|it| it.is_joining));
         is_joining || self.leadership().in_sync.contains(&node)
     }
 }
@@ -104,7 +105,8 @@ impl Node {
         let (leadership, mut slot) = (partition.leadership(), partition.reign());
         let Some(reign) = slot.as_mut() else { return };
         let span = self.store().span(leadership.log);
-        let counted = reign.followers.iter().filter(|(node, it)| it.is_joining || leadership.in_sync.contains(node));
+        let counted =
+            reign.followers.iter().filter(|(node, it)| it.is_joining || leadership.in_sync.contains(node));
         let reached = counted.map(|(_, it)| it.flushed).fold(Some(span.flushed), Option::min);
         let reached = reached.filter(|_| leadership.in_sync.len() >= partition.min_in_sync());
         let is_newly_established = !reign.is_established && reached >= Some(reign.inherited_end);
@@ -115,9 +117,14 @@ impl Node {
         }
         let is_established = reign.is_established;
         drop(slot);
-        if is_established && partition.set_marks(span.start, reached.unwrap_or_default()) | is_newly_established {
+        if is_established
+            && partition.set_marks(span.start, reached.unwrap_or_default()) | is_newly_established
+        {
             self.store_mut().settle(leadership.log, Some(partition.high_watermark()));
             self.tell_peers(partition);
+            if self.has_waiting_appends() {
+                self.0.storage_progress.notify(usize::MAX);
+            }
         }
     }
 
@@ -125,7 +132,7 @@ impl Node {
     pub(super) fn review(&self, partition: &Partition) {
         let (cluster, leadership) = (self.peers(), partition.leadership());
         let mut in_step = 1;
-        let mut has_dropped_one = false;
+        let (mut has_dropped_one, mut could_join) = (false, false);
         if let Some(reign) = partition.reign().as_mut() {
             let (now, end) = (time::now(), self.store().span(leadership.log).end);
             for (&node, follower) in &mut reign.followers {
@@ -133,7 +140,9 @@ impl Node {
                     follower.due = (end, now + MAX_LAG);
                 }
                 if self.keeps_up(node, follower) {
-                    in_step += usize::from(leadership.in_sync.contains(&node));
+                    let is_in_sync = leadership.in_sync.contains(&node);
+                    in_step += usize::from(is_in_sync);
+                    could_join |= !is_in_sync && !follower.is_joining && follower.flushed >= Some(end);
                 } else if reign.proposed_at != Some(leadership.version) {
                     has_dropped_one |= std::mem::take(&mut follower.is_joining);
                 }
@@ -150,6 +159,9 @@ impl Node {
         if has_dropped_one {
             self.advance_reign(partition);
         }
+        if could_join {
+            self.tell_peers(partition);
+        }
     }
 
     fn keeps_up(&self, node: NodeId, follower: &Follower) -> bool {
@@ -163,14 +175,17 @@ impl Node {
                 continue;
             }
             let (mut sets, mut successors) = (Vec::new(), Vec::new());
-            let (internal, users): (Vec<_>, Vec<_>) = self.all_partitions().into_iter().partition(Partition::is_internal);
+            let (internal, users): (Vec<_>, Vec<_>) =
+                self.all_partitions().into_iter().partition(Partition::is_internal);
             let coordination = self.0.metadata.borrow().coordination.clone();
             let mut consider = |leadership: &Leadership, partitions: &[Partition], least| {
                 let Leadership { log, epoch, version, leader, .. } = *leadership;
                 if leader == Some(self.id()) {
                     let successor = partitions.iter().find_map(|it| it.reign().as_mut()?.successor.take());
                     successors.extend(successor.map(|node| (log, epoch, node)));
-                    sets.extend(self.new_in_sync(leadership, partitions, least).map(|set| (log, version, set)));
+                    sets.extend(
+                        self.new_in_sync(leadership, partitions, least).map(|set| (log, version, set)),
+                    );
                 }
             };
             consider(&coordination, &internal, coordination.min_in_sync(None));
@@ -187,22 +202,33 @@ impl Node {
     }
 
     /// The set to propose for `partitions`, which share a leadership.
-    fn new_in_sync(&self, leadership: &Leadership, partitions: &[Partition], least: usize) -> Option<Vec<NodeId>> {
+    fn new_in_sync(
+        &self,
+        leadership: &Leadership,
+        partitions: &[Partition],
+        least: usize,
+    ) -> Option<Vec<NodeId>> {
         let Leadership { log, replicas, in_sync, version, .. } = leadership;
         let qualifies = |&node: &NodeId| {
             let is_member = in_sync.contains(&node);
             let is_fit = |partition: &Partition| {
                 let reign = partition.reign();
-                let Some((reign, follower)) = reign.as_ref().and_then(|it| Some((it, it.followers.get(&node)?))) else {
+                let Some((reign, follower)) =
+                    reign.as_ref().and_then(|it| Some((it, it.followers.get(&node)?)))
+                else {
                     return is_member;
                 };
                 let has_all = follower.flushed >= Some(partition.high_watermark().max(reign.inherited_end));
                 self.keeps_up(node, follower) && (is_member || follower.is_joining && has_all)
             };
-            node == self.id() || (is_member || self.0.metadata.borrow().is_up(node)) && partitions.iter().all(is_fit)
+            node == self.id()
+                || (is_member || self.0.metadata.borrow().is_up(node)) && partitions.iter().all(is_fit)
         };
-        let is_unresolved = |it: &Partition| it.reign().as_ref().is_some_and(|it| it.proposed_at == Some(*version));
-        if !partitions.iter().any(is_unresolved) && replicas.iter().all(|it| qualifies(it) == in_sync.contains(it)) {
+        let is_unresolved =
+            |it: &Partition| it.reign().as_ref().is_some_and(|it| it.proposed_at == Some(*version));
+        if !partitions.iter().any(is_unresolved)
+            && replicas.iter().all(|it| qualifies(it) == in_sync.contains(it))
+        {
             return None;
         }
         let (mut wanted, lagging): (Vec<_>, Vec<_>) = replicas.iter().partition(|node| qualifies(node));
@@ -210,7 +236,8 @@ impl Node {
         wanted.extend(lagging.into_iter().filter(|node| in_sync.contains(node)).take(spare));
         let dropped = in_sync.iter().find(|node| !wanted.contains(node));
         if let Some(node) = dropped {
-            let place = if *log == LogId::METADATA { "the gateway's own state".into() } else { self.name_of(*log) };
+            let place =
+                if *log == LogId::METADATA { "the gateway's own state".into() } else { self.name_of(*log) };
             throttled!(Warn, "node {node} is not keeping up with {place}, which goes on without it");
         } else if wanted.len() == in_sync.len() && !partitions.iter().any(is_unresolved) {
             return None;

@@ -49,7 +49,8 @@ impl Node {
             out.extend_from_slice(batch);
             at = offsets.end;
         };
-        let mut keep = |batch: &[u8]| Batch::first(batch).map(|it| push(it.base_offset()..it.end_offset(), batch));
+        let mut keep =
+            |batch: &[u8]| Batch::first(batch).map(|it| push(it.base_offset()..it.end_offset(), batch));
         for batch in Batches::new(&found).filter(|batch| batch.header().record_count > 0) {
             if batch.base_offset() >= from {
                 keep(batch.bytes())?;
@@ -69,7 +70,11 @@ impl Node {
     }
 
     /// The first damage among `offsets` that another replica might make good.
-    pub(crate) fn damage_to_borrow(&self, partition: &Partition, offsets: Range<Offset>) -> Option<Range<Offset>> {
+    pub(crate) fn damage_to_borrow(
+        &self,
+        partition: &Partition,
+        offsets: Range<Offset>,
+    ) -> Option<Range<Offset>> {
         self.cluster().filter(|_| partition.leadership().replicas.len() > 1)?;
         self.first_damage(partition.log(), offsets)
     }
@@ -77,7 +82,8 @@ impl Node {
     fn first_damage(&self, log: LogId, within: Range<Offset>) -> Option<Range<Offset>> {
         let store = self.store();
         let own = store.damage().iter().filter(|damage| damage.log == log);
-        let parts = own.map(|damage| damage.offsets.start.max(within.start)..damage.offsets.end.min(within.end));
+        let parts =
+            own.map(|damage| damage.offsets.start.max(within.start)..damage.offsets.end.min(within.end));
         parts.filter(|part| !part.is_empty()).min_by_key(|part| part.start)
     }
 
@@ -86,7 +92,8 @@ impl Node {
         let (leadership, mut lost_until) = (partition.leadership().clone(), Ok(offsets.end));
         for peer in leadership.replicas.iter().filter_map(|&node| self.peers().peer(node)) {
             let request = Request::Lend(leadership.log, offsets.clone());
-            let loan = if peer.is_heard() { self.call_peer(&peer, request).await.ok().flatten() } else { None };
+            let loan =
+                if peer.is_heard() { self.call_peer(&peer, request).await.ok().flatten() } else { None };
             let is_leaving = self.0.metadata.borrow().nodes.get(&peer.id).is_none_or(|it| it.is_leaving);
             match loan {
                 Some(Loan::Batches(batches)) => {
@@ -98,8 +105,12 @@ impl Node {
                         return Ok(Loan::Batches(batches));
                     }
                 }
-                Some(Loan::LostUntil(end)) => lost_until = lost_until.map(|it: Offset| it.min(end).max(offsets.start + 1)),
-                None if leadership.in_sync.contains(&peer.id) && !is_leaving => lost_until = Err(Error::OutOfTouch),
+                Some(Loan::LostUntil(end)) => {
+                    lost_until = lost_until.map(|it: Offset| it.min(end).max(offsets.start + 1))
+                }
+                None if leadership.in_sync.contains(&peer.id) && !is_leaving => {
+                    lost_until = Err(Error::OutOfTouch)
+                }
                 None => {}
             }
         }
@@ -124,7 +135,8 @@ impl Node {
             let Some(found) = self.find_undamaged(&partition, query).await.ok()? else { continue };
             let batches = self.fill(log, query, found).ok()?;
             // In a compacted log, having no records is an answer. Elsewhere it is a copy of the same loss.
-            let has_records = partition.is_compacted() || Batches::new(&batches).any(|it| it.header().record_count > 0);
+            let has_records =
+                partition.is_compacted() || Batches::new(&batches).any(|it| it.header().record_count > 0);
             let end = Batches::new(&batches).last()?.end_offset();
             return Some(if has_records { Loan::Batches(batches.into()) } else { Loan::LostUntil(end) });
         }

@@ -47,7 +47,13 @@ pub(super) enum Request {
     /// For a leader, which is to flush within this many milliseconds.
     Forward(Vec<Errand>, Option<u32>),
     /// Reads from the leader.
-    Read { log: LogId, epoch: LeaderEpoch, from: Offset, max_bytes: usize, since_ms: i64 },
+    Read {
+        log: LogId,
+        epoch: LeaderEpoch,
+        from: Offset,
+        max_bytes: usize,
+        since_ms: i64,
+    },
     /// Asks any replica for records that are damaged on the asker's disk.
     Lend(LogId, Range<Offset>),
     Ask(String, Bytes),
@@ -114,7 +120,9 @@ impl Node {
         let cluster = self.cluster().ok_or("it is a lone gateway; start it with --node-id and --peers")?;
         let own_id = self.cluster_id();
         if cluster_id != own_id && !cluster_id.is_nil() && !own_id.is_nil() {
-            return Err("it belongs to another cluster; only a node with an empty data folder can join".into());
+            return Err(
+                "it belongs to another cluster; only a node with an empty data folder can join".into()
+            );
         } else if to != self.id() {
             return Err(format!("it is node {}, not node {to}", self.id()));
         } else if incarnation.is_some_and(|wanted| wanted != cluster.membership.incarnation) {
@@ -155,11 +163,20 @@ impl Node {
         }
     }
 
-    pub(super) async fn call_peer<T: DeserializeOwned>(&self, peer: &Peer, request: Request) -> Result<T, String> {
+    pub(super) async fn call_peer<T: DeserializeOwned>(
+        &self,
+        peer: &Peer,
+        request: Request,
+    ) -> Result<T, String> {
         self.call(peer.id, Some(peer.incarnation), request).await
     }
 
-    async fn exchange(&self, to: NodeId, incarnation: Option<Incarnation>, request: Request) -> Result<Bytes, String> {
+    async fn exchange(
+        &self,
+        to: NodeId,
+        incarnation: Option<Incarnation>,
+        request: Request,
+    ) -> Result<Bytes, String> {
         let (cluster, address) = (self.peers(), self.address_of(to).ok_or("its address is unknown")?);
         let envelope = Envelope { cluster: self.cluster_id(), from: self.id(), to, incarnation, request };
         let bytes = postcard::to_extend(&envelope, vec![VERSION]).expect("a request is plain data");
@@ -186,7 +203,10 @@ impl Node {
         let Some(peer) = self.cluster().and_then(|cluster| cluster.peer(node)) else {
             return Some(Err(format!("node {node} is not in the cluster")));
         };
-        match self.call_peer::<Option<Result<Bytes, String>>>(&peer, Request::Ask(subject.into(), body.into())).await {
+        match self
+            .call_peer::<Option<Result<Bytes, String>>>(&peer, Request::Ask(subject.into(), body.into()))
+            .await
+        {
             Ok(answer) => answer.map(|answer| answer.map(Vec::from)),
             Err(reason) => Some(Err(format!("cannot reach node {node}: {reason}"))),
         }

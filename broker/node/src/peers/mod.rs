@@ -32,6 +32,7 @@ use smol::lock::Mutex;
 pub use self::admin::{ClusterReport, NodeReport};
 use self::forward::Errands;
 pub(crate) use self::lead::Reign;
+pub(crate) use self::mend::Loan;
 pub use self::messages::MAX_PEER_MESSAGE_BYTES;
 use self::send::Lane;
 use self::watch::Vigil;
@@ -49,6 +50,8 @@ pub trait Network {
     fn call(&self, address: &str, request: Vec<u8>) -> BoxedLocal<Result<Bytes, String>>;
 }
 
+type PeerTasks = [Task<()>; 4];
+
 pub(crate) struct Cluster {
     pub(crate) membership: Membership,
     network: Rc<dyn Network>,
@@ -56,7 +59,7 @@ pub(crate) struct Cluster {
     /// Raft can need a node before the metadata that names it has been applied.
     addresses: RefCell<BTreeMap<NodeId, String>>,
     /// The other nodes that have joined, and the tasks that talk to each.
-    peers: RefCell<BTreeMap<NodeId, (Rc<Peer>, [Task<()>; 4])>>,
+    peers: RefCell<BTreeMap<NodeId, (Rc<Peer>, PeerTasks)>>,
     /// The index of the last entry that the metadata holds.
     applied: Cell<u64>,
     /// Whether the metadata knows of this start. Until then it may be old, and the node neither leads nor follows.
@@ -159,8 +162,10 @@ impl Node {
     pub(crate) fn follow_members(&self, metadata: &Metadata) {
         let Some(cluster) = self.cluster() else { return };
         cluster.needs_tidying.set(true);
-        let is_member = |peer: &Peer| metadata.nodes.get(&peer.id).and_then(|it| it.incarnation) == Some(peer.incarnation);
-        let _gone: Vec<_> = cluster.peers.borrow_mut().extract_if(.., |_, (peer, _)| !is_member(peer)).collect();
+        let is_member = |peer: &Peer| {
+            metadata.nodes.get(&peer.id).and_then(|it| it.incarnation) == Some(peer.incarnation)
+        };
+        cluster.peers.borrow_mut().retain(|_, (peer, _)| is_member(peer));
         for (&id, member) in &metadata.nodes {
             if cluster.is_registered.get() || !cluster.addresses.borrow().contains_key(&id) {
                 cluster.addresses.borrow_mut().insert(id, member.address.clone());

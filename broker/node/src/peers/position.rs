@@ -75,7 +75,10 @@ impl Correction {
 /// The epoch that `offset` belongs to, and where the next one starts.
 pub(super) fn epoch_span(epochs: &Epochs, offset: Offset) -> (LeaderEpoch, Offset) {
     let (up_to, later) = epochs.split_at(epochs.partition_point(|&(_, start)| start <= offset));
-    (up_to.last().map_or(NO_EPOCH, |&(epoch, _)| epoch), later.first().map_or(Offset(i64::MAX), |&(_, start)| start))
+    (
+        up_to.last().map_or(NO_EPOCH, |&(epoch, _)| epoch),
+        later.first().map_or(Offset(i64::MAX), |&(_, start)| start),
+    )
 }
 
 #[cfg(test)]

@@ -82,7 +82,11 @@ impl Node {
     /// Has every other node told of a partition's records and marks, if this one leads it.
     pub(crate) fn tell_peers(&self, partition: &Partition) {
         if partition.reign().is_some() {
-            self.peers().peers.borrow().values().for_each(|(peer, _)| peer.lane_for(partition).mark(partition.log()));
+            self.peers()
+                .peers
+                .borrow()
+                .values()
+                .for_each(|(peer, _)| peer.lane_for(partition).mark(partition.log()));
         }
     }
 
@@ -158,7 +162,12 @@ impl Node {
         (parts, sent)
     }
 
-    async fn next_part(&self, peer: &Peer, partition: Partition, max_bytes: usize) -> Result<Option<(Part, Sent)>, Error> {
+    async fn next_part(
+        &self,
+        peer: &Peer,
+        partition: Partition,
+        max_bytes: usize,
+    ) -> Result<Option<(Part, Sent)>, Error> {
         let (log, log_end) = (partition.log(), self.log_end(&partition));
         let (epoch, position, producers_from) = match partition.reign().as_ref() {
             Some(reign) => match reign.followers.get(&peer.id) {
@@ -172,36 +181,49 @@ impl Node {
             (None, ..) => None,
             (_, Some(correction), _) => Some(Step::Correct(correction)),
             (_, None, Some(from)) => Some(Step::Adopt(self.producer_page(log, from).await?)),
-            (Some(position), None, None) => {
-                Some(Step::Append(self.copy(&partition, Query::new(position.end, log_end, max_bytes)).await?.into()))
-            }
+            (Some(position), None, None) => Some(Step::Append(
+                self.copy(&partition, Query::new(position.end, log_end, max_bytes)).await?.into(),
+            )),
         };
         // The log may have been truncated while it was read, if this node has stopped leading.
-        let Some(is_established) = partition.reign().as_ref().filter(|it| it.epoch == epoch).map(|it| it.is_established) else {
+        let Some(is_established) =
+            partition.reign().as_ref().filter(|it| it.epoch == epoch).map(|it| it.is_established)
+        else {
             return Ok(None);
         };
         let marks = is_established.then(|| (partition.start(), partition.high_watermark()));
         let next_page = if let Some(Step::Adopt(page)) = &step { Some(page.next) } else { None };
         let is_correct = matches!(step, Some(Step::Append(_)));
-        Ok(Some((Part { log, epoch, marks, step: position.zip(step) }, Sent { partition, epoch, log_end, is_correct, next_page })))
+        Ok(Some((
+            Part { log, epoch, marks, step: position.zip(step) },
+            Sent { partition, epoch, log_end, is_correct, next_page },
+        )))
     }
 
-    fn take_position(&self, peer: &Peer, Sent { partition, epoch, log_end, is_correct, next_page }: Sent, position: Position) {
+    fn take_position(
+        &self,
+        peer: &Peer,
+        Sent { partition, epoch, log_end, is_correct, next_page }: Sent,
+        position: Position,
+    ) {
         let (log, is_in_sync) = (partition.log(), partition.leadership().in_sync.contains(&peer.id));
         let agrees = self.correction(log, position).is_none();
         let mut slot = partition.reign();
         let Some(reign) = slot.as_mut().filter(|reign| reign.epoch == epoch) else { return };
         let Some(follower) = reign.followers.get_mut(&peer.id) else { return };
-        if !agrees && is_in_sync && !partition.is_proven() && position.is_past(Position::of(&self.store(), log)) {
+        if !agrees
+            && is_in_sync
+            && !partition.is_proven()
+            && position.is_past(Position::of(&self.store(), log))
+        {
             reign.successor = Some(peer.id);
             peer.in_step.postponed.borrow_mut().insert(log);
             return;
         }
         let has_caught_up = agrees && position.end >= log_end;
         (follower.position, follower.flushed) = (Some(position), agrees.then_some(position.end));
-        follower.producers_from = next_page
-            .unwrap_or(has_caught_up.then_some(ProducerId(0)))
-            .filter(|_| position.lacks_producers);
+        follower.producers_from =
+            next_page.unwrap_or(has_caught_up.then_some(ProducerId(0))).filter(|_| position.lacks_producers);
         follower.is_joining |= has_caught_up && !position.lacks_producers && !is_in_sync;
         drop(slot);
         if !has_caught_up || !is_correct || position.lacks_producers {

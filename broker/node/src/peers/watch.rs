@@ -22,6 +22,8 @@ pub(super) const SILENCE: Duration = Duration::from_millis(1_500);
 const STALENESS: Duration = Duration::from_secs(1);
 /// A node whose card has not finished a flush in this long is unfit to lead.
 const STALL: Duration = Duration::from_secs(10);
+/// A follower whose disk is full refuses large requests, so those are not repeated at every tick.
+const CATCH_UP_RETRY_TICKS: u32 = 5;
 const PINS_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
@@ -98,7 +100,8 @@ impl Node {
         self.check_serving()?;
         let controller = cluster.controller().ok_or(Error::OutOfTouch)?;
         if controller != self.id() {
-            let pong: Pong = self.call(controller, None, Request::Ping(Vec::new())).await.or(Err(Error::OutOfTouch))?;
+            let pong: Pong =
+                self.call(controller, None, Request::Ping(Vec::new())).await.or(Err(Error::OutOfTouch))?;
             within(PATIENCE, self.has_applied(pong.applied)).await.ok_or(Error::OutOfTouch)?;
         }
         Ok(())
@@ -109,7 +112,9 @@ impl Node {
         loop {
             let (sent_at, mut pins) = (time::now(), Vec::new());
             if sent_at >= pins_due && self.0.config.mirrored && self.coordinator() == Some(self.id()) {
-                pins.extend(self.all_partitions().iter().map(|partition| (partition.log(), partition.mirrored())));
+                pins.extend(
+                    self.all_partitions().iter().map(|partition| (partition.log(), partition.mirrored())),
+                );
                 pins_due = sent_at + PINS_INTERVAL;
             }
             let pong = within(SILENCE, self.call_peer::<Pong>(&peer, Request::Ping(pins))).await;
@@ -141,7 +146,10 @@ impl Node {
             return Err(format!("it says that node {from} is not in the cluster"));
         }
         if !pins.is_empty() && !self.0.config.mirrored {
-            throttled!(Error, "node {from} has an uplink and this node has none; give every node the same routes");
+            throttled!(
+                Error,
+                "node {from} has an uplink and this node has none; give every node the same routes"
+            );
         } else if self.coordinator() == Some(from) {
             for (log, mirrored) in pins {
                 let Some(partition) = self.partition(log).filter(|it| !it.is_internal()) else { continue };
@@ -157,7 +165,7 @@ impl Node {
 
     pub(super) async fn watch(self) {
         let cluster = self.peers();
-        loop {
+        for tick in (0..CATCH_UP_RETRY_TICKS).cycle() {
             Timer::after(TICK).await;
             if let Some(failure) = cluster.consensus.get().and_then(|consensus| consensus.failure()) {
                 return self.fail(failure);
@@ -170,10 +178,15 @@ impl Node {
             for peer in cluster.all_peers() {
                 let was_unfit = peer.vigil.is_unfit();
                 peer.vigil.tick();
-                if let Some(reason) = peer.trouble.borrow().as_ref().filter(|_| !was_unfit && peer.vigil.is_unfit()) {
+                if let Some(reason) =
+                    peer.trouble.borrow().as_ref().filter(|_| !was_unfit && peer.vigil.is_unfit())
+                {
                     log::warn!("lost touch with node {}: {reason}", peer.id);
                 }
-                [&peer.in_step, &peer.catching_up].into_iter().for_each(|lane| lane.retry());
+                peer.in_step.retry();
+                if tick == 0 {
+                    peer.catching_up.retry();
+                }
             }
             if cluster.is_registered.get() {
                 self.all_partitions().iter().for_each(|partition| self.review(partition));
@@ -188,7 +201,9 @@ impl Node {
         let voters = cluster.consensus.get().map(|consensus| consensus.voters()).unwrap_or_default();
         let heard_at = |voter| match node_of(voter) {
             _ if voter == cluster.voter() => Some(now),
-            (node, incarnation) => cluster.peer(node).filter(|it| it.incarnation == incarnation)?.heard_at.get(),
+            (node, incarnation) => {
+                cluster.peer(node).filter(|it| it.incarnation == incarnation)?.heard_at.get()
+            }
         };
         let mut heard: Vec<_> = voters.iter().copied().map(heard_at).collect();
         heard.sort_by_key(|&at| Reverse(at));
@@ -202,7 +217,10 @@ impl Node {
             if is_serving {
                 log::info!("node {} is in touch with its cluster", self.id());
             } else if !cluster.is_stopping.get() {
-                log::warn!("node {} has lost touch with its cluster, and serves nobody until that ends", self.id());
+                log::warn!(
+                    "node {} has lost touch with its cluster, and serves nobody until that ends",
+                    self.id()
+                );
             }
             self.all_partitions().iter().for_each(|partition| self.review(partition));
             self.0.cluster_changed.notify(usize::MAX);

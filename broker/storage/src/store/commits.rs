@@ -77,6 +77,17 @@ impl Store {
         Some(commit)
     }
 
+    /// Whether a log has changes that a power cut would undo.
+    pub fn has_unflushed(&self, id: LogId) -> bool {
+        let is_in = |commit: &InFlight| commit.ends.binary_search_by_key(&id, |&(log, _)| log).is_ok();
+        self.changed.contains(&id) || self.commit.as_ref().is_some_and(is_in)
+    }
+
+    /// Whether a commit is being written.
+    pub fn is_committing(&self) -> bool {
+        self.commit.is_some()
+    }
+
     /// The logs in the commit that is being written.
     pub fn logs_in_commit(&self) -> impl Iterator<Item = LogId> {
         self.commit.iter().flat_map(|commit| &commit.ends).map(|&(id, _)| id)
@@ -110,8 +121,8 @@ impl Store {
     pub(crate) fn replayed(&mut self, offsets_given: u64, running_ms: u64, journal_end: u64) {
         for id in std::mem::take(&mut self.changed) {
             self.state.logs.entry(id).and_modify(|log| {
-(log.sent_start, log.sent_settled, log.truncated_to) = (log.start, log.settled, None)
-});
+                (log.sent_start, log.sent_settled, log.truncated_to) = (log.start, log.settled, None)
+            });
         }
         self.space.deletable.append(&mut self.space.doomed);
         (self.state.offsets_given, self.offsets_sent) = (offsets_given, offsets_given);

@@ -31,9 +31,7 @@ impl Store {
     /// starts afresh there. The next commit makes it last. False if it must wait for a commit or a task.
     #[must_use]
     pub fn truncate(&mut self, id: LogId, end: Offset) -> bool {
-        let is_busy = self.changed.contains(&id)
-            || self.busy_logs.contains(&id)
-            || self.logs_in_commit().any(|log| log == id);
+        let is_busy = self.has_unflushed(id) || self.busy_logs.contains(&id);
         if !is_busy {
             self.cut(id, end);
         }
@@ -76,7 +74,10 @@ impl Store {
             self.unsettled_batches -= 1;
         }
         if starts_afresh || end < log.settled_end() {
-            self.state.producers.states.retain(|key, state| key.1 != id || state.latest().end_offset() <= end);
+            self.state
+                .producers
+                .states
+                .retain(|key, state| key.1 != id || state.latest().end_offset() <= end);
             log.lacks_producers = end > Offset(0);
         }
 
@@ -107,7 +108,8 @@ impl Store {
 
 /// If a segment that has left the log shared its file, the last that stays takes the file over.
 pub(super) fn bequeath(log: &mut Log, gone: &mut Segment) {
-    if let Some(heir) = log.segments.iter_mut().rfind(|it| it.file == gone.file).filter(|_| !gone.is_borrowed) {
+    if let Some(heir) = log.segments.iter_mut().rfind(|it| it.file == gone.file).filter(|_| !gone.is_borrowed)
+    {
         (heir.is_borrowed, heir.bytes, gone.is_borrowed) = (false, gone.bytes, true);
     }
 }

@@ -194,8 +194,8 @@ impl Store {
         let is_internal = rank == Rank::Internal;
         let tail_limit = self.limits.tail_bytes + if is_internal { self.limits.reserve_bytes() } else { 0 };
         // Unsettled producers cannot leave memory, and might be waiting for this very batch to be copied.
-        let fits_producers = is_internal
-            || self.state.producers.len() < self.limits.producers + self.unsettled_batches;
+        let fits_producers =
+            is_internal || self.state.producers.len() < self.limits.producers + self.unsettled_batches;
         let fits_memory = fits_producers && self.tail_bytes + bytes + PIECE_OVERHEAD_BYTES <= tail_limit;
         // Small batches are copied several times on their way to the journal, so a commit takes fewer of them.
         let commit_limit = if bytes < self.limits.large_batch_bytes() {
@@ -235,7 +235,8 @@ impl Store {
 
     /// Deletes the records before `start`. The next commit makes it last.
     pub fn trim(&mut self, id: LogId, start: Offset) {
-        if let Some(log) = self.state.logs.get_mut(&id).filter(|log| start.min(log.settled_end()) > log.start) {
+        if let Some(log) = self.state.logs.get_mut(&id).filter(|log| start.min(log.settled_end()) > log.start)
+        {
             log.start = start.min(log.settled_end());
             self.changed.insert(id);
             self.drop_deleted(id);

@@ -83,7 +83,8 @@ impl Store {
                 gone.push(old);
             } else {
                 let is_borrowed = old.is_borrowed || back.is_some();
-                log.segments.extend(front.map(|front| Segment { is_borrowed, ..front }).into_iter().chain(back));
+                log.segments
+                    .extend(front.map(|front| Segment { is_borrowed, ..front }).into_iter().chain(back));
             }
         }
         gone.iter_mut().for_each(|segment| bequeath(log, segment));
@@ -99,7 +100,8 @@ impl Store {
 
     pub(super) fn forget_damage(&mut self, id: LogId, mended: Range<Offset>) {
         for Damage { log, offsets } in std::mem::take(&mut self.state.damage) {
-            let (start, end) = if log == id { (mended.start, mended.end) } else { (offsets.end, offsets.end) };
+            let (start, end) =
+                if log == id { (mended.start, mended.end) } else { (offsets.end, offsets.end) };
             let parts = [offsets.start..offsets.end.min(start), offsets.start.max(end)..offsets.end];
             let left = parts.into_iter().filter(|offsets| !offsets.is_empty());
             self.state.damage.extend(left.map(|offsets| Damage { log, offsets }));

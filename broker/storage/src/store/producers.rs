@@ -77,7 +77,8 @@ impl Store {
         }
         let is_on_page = |id, of| of == log && id >= from && next.is_none_or(|next| id < next);
         let cold = cold.into_iter().filter(|&((id, of), _)| is_on_page(id, of)).map(|((id, _), it)| (id, it));
-        let states: BTreeMap<_, _> = cold.chain(warm.into_iter().filter_map(|(id, it)| Some((id, it?)))).collect();
+        let states: BTreeMap<_, _> =
+            cold.chain(warm.into_iter().filter_map(|(id, it)| Some((id, it?)))).collect();
         let states = states.into_iter().filter(|(_, state)| state.latest().record_count > 0).collect();
         Ok(ProducerPage { states, forgotten_up_to: producers.forgotten_up_to, next })
     }
@@ -87,7 +88,8 @@ impl Store {
         let (log, producers) = (self.state.logs.entry(id).or_default(), &mut self.state.producers);
         producers.forgotten_up_to = producers.forgotten_up_to.max(page.forgotten_up_to);
         // Batches past the end will be copied in their turn.
-        for (producer, state) in page.states.into_iter().filter(|(_, it)| it.latest().end_offset() <= log.end) {
+        for (producer, state) in page.states.into_iter().filter(|(_, it)| it.latest().end_offset() <= log.end)
+        {
             let is_newer = |own: &ProducerState| own.latest().end_offset() > state.latest().end_offset();
             if let Some(first) = log.undo.iter_mut().find(|undo| undo.producer == producer) {
                 if first.end > state.latest().end_offset() && !first.before.as_ref().is_some_and(is_newer) {
@@ -143,7 +145,8 @@ impl Store {
     }
 
     pub(super) fn producer_target(&self) -> usize {
-        let settled = if self.is_shedding { self.limits.shard_entries() } else { self.limits.producers * 7 / 8 };
+        let settled =
+            if self.is_shedding { self.limits.shard_entries() } else { self.limits.producers * 7 / 8 };
         settled + self.unsettled_batches
     }
 
@@ -152,7 +155,8 @@ impl Store {
             return None;
         }
         let (max_entries, count) = (self.limits.shard_entries(), self.state.producers.len());
-        let settled_end = |id| self.state.logs.get(&id).and_then(|log| log.settled).unwrap_or(Offset(i64::MAX));
+        let settled_end =
+            |id| self.state.logs.get(&id).and_then(|log| log.settled).unwrap_or(Offset(i64::MAX));
         let (shard, entries) = self.state.producers.coldest(max_entries, settled_end);
         if entries.is_empty() {
             return if self.state.producers.len() < count { self.eviction_job() } else { None };
