@@ -2,6 +2,7 @@
 
 mod clients;
 mod compatibility;
+mod differential;
 mod faults;
 mod main_job;
 

@@ -1,6 +1,6 @@
 //! A blocking Kafka client that sends exactly what it is told: no retries, and one broker only.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use bytes::Bytes;
@@ -69,21 +69,33 @@ impl Client {
     }
 
     fn receive<R: Request>(&mut self, version: i16) -> R::Response {
+        self.try_receive::<R>(version).expect("the broker answers")
+    }
+
+    fn try_receive<R: Request>(&mut self, version: i16) -> io::Result<R::Response> {
         let mut length = [0; 4];
-        self.socket.read_exact(&mut length).expect("the broker answers");
+        self.socket.read_exact(&mut length)?;
         let mut frame = vec![0; u32::from_be_bytes(length) as usize];
         self.socket.read_exact(&mut frame).expect("the broker finishes its answer");
         let mut frame = Bytes::from(frame);
         let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version)).unwrap();
         assert_eq!(header.correlation_id, self.received, "responses come in the order of their requests");
         self.received += 1;
-        R::Response::decode(&mut frame, version).unwrap()
+        let response = R::Response::decode(&mut frame, version).unwrap();
+        assert!(frame.is_empty(), "version {version} of API {} has bytes after its response", R::KEY);
+        Ok(response)
     }
 
     /// Sends a request and waits for its response.
     pub fn call<R: Request>(&mut self, request: &R, version: i16) -> R::Response {
         self.send(request, version);
         self.receive::<R>(version)
+    }
+
+    /// Like [`Client::call`], for a request that the broker may answer by hanging up.
+    pub fn try_call<R: Request>(&mut self, request: &R, version: i16) -> io::Result<R::Response> {
+        self.send(request, version);
+        self.try_receive::<R>(version)
     }
 
     /// Creates a topic, and waits until each partition serves.
