@@ -52,7 +52,7 @@ impl From<Error> for Denial {
             Error::Refused(Refusal::Exists) => Code::TopicAlreadyExists,
             Error::Refused(Refusal::NoPartitions | Refusal::NotMorePartitions(_)) => Code::InvalidPartitions,
             Error::Refused(Refusal::Setting(_)) => Code::InvalidConfig,
-            Error::Batch(BatchError::Truncated | BatchError::Checksum) => Code::CorruptMessage,
+            Error::Batch(BatchError::Checksum) => Code::CorruptMessage,
             Error::Batch(BatchError::TooLarge(_)) => Code::MessageTooLarge,
             Error::Batch(_) => Code::InvalidRecord,
             Error::DiskFull | Error::TableFull => Code::KafkaStorageError,

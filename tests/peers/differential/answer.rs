@@ -114,5 +114,14 @@ impl Node {
 }
 
 /// Fields that tell an item of a list from the others.
-const NAMES: [&str; 8] =
-    ["name:", "topic:", "resource_name:", "group_id:", "key:", "partition_index:", "partition:", "index:"];
+const NAMES: [&str; 9] = [
+    "member_id:",
+    "name:",
+    "topic:",
+    "resource_name:",
+    "group_id:",
+    "key:",
+    "partition_index:",
+    "partition:",
+    "index:",
+];

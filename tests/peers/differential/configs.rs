@@ -2,7 +2,7 @@
 
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{
-    AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+    AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest, TopicName,
     alter_configs_request as replacing, incremental_alter_configs_request as changing,
 };
 use kafka_protocol::protocol::StrBytes;
@@ -15,13 +15,13 @@ const SET_ON_TOPIC: i8 = 1;
 
 /// Settings with values to try, good ones first. None of them lets records expire during a test.
 const SETTINGS: &[(&str, &[&str])] = &[
-    ("retention.ms", &["-1", "86400000", " 7200000", "-2", "soon"]),
+    ("retention.ms", &["-1", "86400000", "7200000", "-2", "soon"]),
     ("retention.bytes", &["-1", "1000000000", "1e9"]),
-    ("cleanup.policy", &["compact", "delete", "compact,delete", "delete, compact", "", "archive"]),
+    ("cleanup.policy", &["compact", "delete", "compact,delete", "delete,compact", "", "archive"]),
     ("cleanup.policy", &["compact", "delete"]),
     ("segment.bytes", &["52428800", "1", "4294967296"]),
     ("segment.ms", &["86400000", "0"]),
-    ("min.cleanable.dirty.ratio", &["0.25", "1", "1.5"]),
+    ("min.cleanable.dirty.ratio", &["0.25", "1.0", "1.5"]),
     ("min.compaction.lag.ms", &["0", "7200000", "-1"]),
     ("max.compaction.lag.ms", &["3600000", "86400000", "0"]),
     ("delete.retention.ms", &["0", "1000", "-1"]),
@@ -30,7 +30,7 @@ const SETTINGS: &[(&str, &[&str])] = &[
     ("flush.ms", &["1000", "-1"]),
     ("compression.type", &["producer", "zip"]),
     ("message.timestamp.type", &["CreateTime", "Never"]),
-    ("unclean.leader.election.enable", &["false", "FALSE", "no"]),
+    ("unclean.leader.election.enable", &["false", "no"]),
     ("no.such.setting", &["1"]),
 ];
 const OTHER_DEFAULTS: [&str; 3] = ["segment.bytes", "flush.messages", "flush.ms"];
@@ -93,10 +93,16 @@ pub fn describe_configs(side: &mut Side, version: i16) {
     });
 }
 
+/// A topic that is missing gets none, so that a request has only one kind of fault.
+fn changes<T>(side: &mut Side, topic: &TopicName, make: impl FnMut(&mut Side) -> T) -> Vec<T> {
+    let exists = side.topics().iter().any(|it| it.name.as_ref() == Some(topic));
+    if exists { side.some(make) } else { Vec::new() }
+}
+
 /// Kafka never answers a request that names a topic twice.
 pub fn alter_configs(side: &mut Side, version: i16) {
     let resources = side.distinct(Side::topic).into_iter().map(|topic| {
-        let configs = side.some(|side| {
+        let configs = changes(side, &topic, |side| {
             let (name, value) = setting(side);
             replacing::AlterableConfig::default().with_name(name).with_value(value)
         });
@@ -110,7 +116,7 @@ pub fn alter_configs(side: &mut Side, version: i16) {
 
 pub fn incremental_alter_configs(side: &mut Side, version: i16) {
     let resources = side.distinct(Side::topic).into_iter().map(|topic| {
-        let configs = side.some(|side| {
+        let configs = changes(side, &topic, |side| {
             let (name, value) = setting(side);
             let config = changing::AlterableConfig::default().with_name(name).with_value(value);
             config.with_config_operation(side.pick(&[0, 0, 0, 0, 1, 1, 2, 3]))

@@ -77,22 +77,20 @@ fn dormouse_answers_as_kafka_does() {
             .extend(ours.iter().filter(|it| it.answer.has_success()).map(|it| (it.key as i16, it.version)));
         // After a few, the two may hold different things, and further differences mean little.
         for (step, (ours, theirs)) in
-            ours.iter().zip(&theirs).enumerate().filter(|(_, (a, b))| a.answer != b.answer).take(3)
+            ours.iter().zip(&theirs).enumerate().filter(|(_, (a, b))| a.answer != b.answer).take(6)
         {
             let Exchange { key, version, request, answer } = ours;
             let report = format!(
                 "seed {seed}, step {step}: {key:?} {version}\n{request}\n{}",
                 answer.against(&theirs.answer)
             );
-            differences.entry(*key as i16).or_insert(report);
+            let field = report.rsplit('.').next().unwrap().split(':').next().unwrap().to_owned();
+            differences.entry((*key as i16, field)).or_insert(report);
         }
     }
     assert!(differences.is_empty(), "{}", differences.into_values().collect::<Vec<_>>().join("\n\n"));
     for (key, version, _) in &steps {
-        assert!(
-            accepted.contains(&(*key as i16, *version)),
-            "no {key:?} {version} was valid"
-        );
+        assert!(accepted.contains(&(*key as i16, *version)), "no {key:?} {version} was valid");
     }
     println!("{count} answers agree, over {} versions of {} APIs.", steps.len(), GENERATORS.len());
 }

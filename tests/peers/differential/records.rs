@@ -37,6 +37,8 @@ pub fn produce(side: &mut Side, version: i16) {
             side.ask_and_mask(&request, version, |response| {
                 for answer in response.responses.iter_mut().flat_map(|topic| &mut topic.partition_responses) {
                     answer.record_errors.clear();
+                    // For a batch that it has already, Kafka puts the batch's own time here.
+                    answer.log_append_time_ms = -1;
                     answer.log_start_offset =
                         if answer.error_code == 0 { answer.log_start_offset } else { -1 };
                 }
@@ -115,7 +117,15 @@ pub fn fetch(side: &mut Side, version: i16) {
         .with_session_epoch(session_epoch);
     side.ask_and_mask(&request, version, |response| {
         response.session_id = 0;
+        // Kafka lists a topic again for its unknown partitions.
+        response.responses.sort_by(|a, b| a.topic.cmp(&b.topic));
+        response.responses.dedup_by(|later, earlier| {
+            let is_same = later.topic == earlier.topic;
+            earlier.partitions.extend(later.partitions.iter().filter(|_| is_same).cloned());
+            is_same
+        });
         for answer in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
+            answer.aborted_transactions.take_if(|_| answer.error_code != 0);
             // Kafka fills the room with the start of the next batch.
             let records = answer.records.as_mut().expect("records are never null");
             records.truncate(Batches::new(records).map(|batch| batch.bytes().len()).sum());

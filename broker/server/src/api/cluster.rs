@@ -57,6 +57,12 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
                 Resource::Topic(topic.name()),
             )),
         Err((wanted, code)) => MetadataResponseTopic::default()
+            .with_topic_authorized_operations(call.connection.authorized_operations(
+                request.include_topic_authorized_operations
+                    && wanted.topic_id.is_nil()
+                    && code != Code::TopicAuthorizationFailed.code(),
+                Resource::Topic(wanted.name.as_ref().map_or("", |name| name)),
+            ))
             .with_name(wanted.name.or_else(|| (version < 12).then(TopicName::default)))
             .with_topic_id(wanted.topic_id)
             .with_error_code(code),
@@ -111,6 +117,7 @@ async fn find(
         return may_see(topic.name()).map(|()| topic);
     };
     may_see(name)?;
+    Topic::check_name(name).map_err(|_| Code::InvalidTopicException.code())?;
     if may_create && node.topic(name).is_none() {
         connection.require_creation(name).map_err(|denial| denial.code)?;
     }

@@ -41,6 +41,12 @@ pub(super) async fn list_offsets(mut call: Call<'_>) -> Result<(), Fault> {
                 ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
             let found = async {
                 allowed.clone()?;
+                if wanted.timestamp < if call.head.version >= 7 { MAX_TIMESTAMP } else { EARLIEST } {
+                    return Err(Denial::new(
+                        Code::UnsupportedVersion,
+                        "this kind of offset needs a later version",
+                    ));
+                }
                 let partition =
                     led_partition(topic.as_ref(), wanted.partition_index, wanted.current_leader_epoch)?;
                 find(&mut call, &partition, wanted.timestamp, request.replica_id.0 == DEBUGGING_REPLICA).await
@@ -73,9 +79,6 @@ async fn find(
         LATEST if wants_log_end => node.log_end(partition),
         LATEST => partition.high_watermark(),
         EARLIEST => partition.start(),
-        ..0 if timestamp_ms != MAX_TIMESTAMP || call.head.version < 7 => {
-            return Err(Denial::new(Code::UnsupportedVersion, "this kind of offset needs a later version"));
-        }
         _ => {
             let _batch = call.reserve(MAX_BATCH_BYTES).await;
             smol::future::yield_now().await;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use dormouse_node::{Operation, Resource};
+use dormouse_node::{Operation, Resource, Topic};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
@@ -26,6 +26,7 @@ pub(super) async fn init_producer_id(mut call: Call<'_>) -> Result<(), Fault> {
     let id = match request.transactional_id {
         None if !may_produce => Err(Code::ClusterAuthorizationFailed),
         Some(_) => Err(Code::InvalidRequest),
+        None if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => Err(Code::InvalidRequest),
         // Clients try again after this one.
         None => call.connection.node.new_producer_id().await.map_err(|_| Code::CoordinatorLoadInProgress),
     };
@@ -42,7 +43,9 @@ pub(super) async fn describe_producers(mut call: Call<'_>) -> Result<(), Fault> 
     let (mut response, mut seen) = (DescribeProducersResponse::default(), BTreeSet::new());
     for requested in request.topics {
         let topic = node.topic(&requested.name);
-        let allowed = call.require(Operation::Read, Resource::Topic(&requested.name));
+        let allowed = call
+            .require(Operation::Read, Resource::Topic(&requested.name))
+            .and(Topic::check_name(&requested.name).map_err(Denial::from));
         let indexes =
             requested.partition_indexes.iter().filter(|&&index| seen.insert((requested.name.clone(), index)));
         let partitions = indexes.map(|&index| {

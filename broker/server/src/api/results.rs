@@ -37,7 +37,7 @@ impl Results {
     }
 }
 
-pub(super) fn results_bytes(count: usize) -> Result<usize, Fault> {
+fn results_bytes(count: usize) -> Result<usize, Fault> {
     if count > MAX_TOPICS {
         Err(Fault::Malformed("it names more than 1,024 topics"))
     } else {

@@ -1,20 +1,16 @@
 //! CreateTopics, CreatePartitions and DeleteTopics.
 
 use dormouse_net::FORCE_TAG;
-use dormouse_node::{Node, Operation, Resource, TopicSettings};
+use dormouse_node::{Node, Operation, Resource, Topic, TopicSettings};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
-use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
-use kafka_protocol::messages::{
-    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DeleteTopicsResponse,
-    TopicName,
-};
+use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
 use super::Call;
 use super::configs::Entry;
-use super::results::{Results, once_each, results_bytes};
+use super::results::{Results, once_each};
 use crate::codes::Denial;
 use crate::fault::Fault;
 
@@ -152,36 +148,47 @@ async fn grow(call: &Call<'_>, wanted: &CreatePartitionsTopic, validate_only: bo
 }
 
 pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
-    let (request, node) = (call.decode::<DeleteTopicsRequest>()?, &call.connection.node);
-    let reserved = call.reserve(results_bytes(request.topics.len() + request.topic_names.len())?).await;
+    let (request, version) = (call.decode::<DeleteTopicsRequest>()?, call.head.version);
     let force = request.unknown_tagged_fields.contains_key(&FORCE_TAG);
-    let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
-
-    let mut response = DeleteTopicsResponse::default();
-    for (name, id) in request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)).chain(by_name) {
-        let topic = match &name {
-            Some(_) if !id.is_nil() => {
-                Err(Denial::new(Code::InvalidRequest, "give either a topic's name or its id"))
-            }
-            Some(name) => (call.require(Operation::Describe, Resource::Topic(name)))
-                .and(node.topic(name).ok_or_else(Denial::unknown_topic)),
-            None => node
-                .topics()
-                .into_iter()
-                .find(|topic| topic.id() == id)
-                .ok_or(Denial::new(Code::UnknownTopicId, "there is no such topic")),
+    let by_name = request.topic_names.iter().map(|name| (Some(&*name.0), Uuid::nil()));
+    let named: Vec<_> = request
+        .topics
+        .iter()
+        .map(|it| (it.name.as_ref().map(|name| &*name.0), it.topic_id))
+        .chain(by_name)
+        .collect();
+    let topics = once_each(&named, |&named| named)?;
+    let mut results = Results::begin(&mut call, topics.len(), version >= 4).await?;
+    for (&(name, id), is_repeated) in topics {
+        let found = if is_repeated { Err(Denial::invalid(NAMED_TWICE)) } else { find(&call, name, id) };
+        let deleted = match found.clone() {
+            Ok(topic) => call.connection.node.delete_topic(topic, force).await.map_err(Denial::from),
+            Err(denial) => Err(denial),
         };
-        let mut result = DeletableTopicResult::default().with_name(name).with_topic_id(id);
-        let deleted = async {
-            let topic = topic?;
-            call.require(Operation::Delete, Resource::Topic(topic.name()))?;
-            (result.name, result.topic_id) = (Some(TopicName(topic.name().to_owned().into())), topic.id());
-            node.delete_topic(topic, force).await.map_err(Denial::from)
-        };
-        if let Err(denial) = deleted.await {
-            (result.error_code, result.error_message) = (denial.code, denial.message());
+        let (name, id) = found.as_ref().map_or((name, id), |topic| (Some(topic.name()), topic.id()));
+        results.output.string(name);
+        if version >= 6 {
+            results.output.raw(id.as_bytes());
         }
-        response.responses.push(result);
+        match version {
+            5.. => results.outcome(deleted.as_ref().err()).end_item(),
+            _ => results.output.i16(deleted.err().map_or(0, |denial| denial.code)).end_item(),
+        }
     }
-    call.respond(response, Some(reserved)).await
+    results.send(call).await
+}
+
+/// The topic that the client names, if it may delete it.
+fn find(call: &Call<'_>, name: Option<&str>, id: Uuid) -> Result<Topic, Denial> {
+    let node = &call.connection.node;
+    let topic = match (name, id.is_nil()) {
+        (Some(name), true) => {
+            call.require(Operation::Describe, Resource::Topic(name))?;
+            node.topic(name).ok_or_else(Denial::unknown_topic)?
+        }
+        (None, false) => (node.topics().into_iter().find(|topic| topic.id() == id))
+            .ok_or(Denial::new(Code::UnknownTopicId, "there is no such topic"))?,
+        _ => return Err(Denial::invalid("give either a topic's name or its id")),
+    };
+    call.require(Operation::Delete, Resource::Topic(topic.name())).map(|()| topic)
 }
