@@ -4,6 +4,8 @@ mod clients;
 mod compatibility;
 mod differential;
 mod faults;
+mod lifecycle;
 mod main_job;
+mod tools;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

@@ -5,6 +5,8 @@
 mod answer;
 mod cluster;
 mod configs;
+mod groups;
+mod members;
 mod records;
 mod side;
 mod topics;
@@ -46,6 +48,18 @@ const GENERATORS: &[(ApiKey, Generator)] = &[
     (ApiKey::DescribeConfigs, configs::describe_configs),
     (ApiKey::AlterConfigs, configs::alter_configs),
     (ApiKey::IncrementalAlterConfigs, configs::incremental_alter_configs),
+    (ApiKey::JoinGroup, members::join_group),
+    (ApiKey::SyncGroup, members::sync_group),
+    (ApiKey::Heartbeat, members::heartbeat),
+    (ApiKey::LeaveGroup, members::leave_group),
+    (ApiKey::ConsumerGroupHeartbeat, members::consumer_group_heartbeat),
+    (ApiKey::OffsetCommit, groups::offset_commit),
+    (ApiKey::OffsetFetch, groups::offset_fetch),
+    (ApiKey::OffsetDelete, groups::offset_delete),
+    (ApiKey::DescribeGroups, groups::describe_groups),
+    (ApiKey::ConsumerGroupDescribe, groups::consumer_group_describe),
+    (ApiKey::ListGroups, groups::list_groups),
+    (ApiKey::DeleteGroups, groups::delete_groups),
 ];
 
 /// APIs that are advertised and not compared, and why.
@@ -59,6 +73,9 @@ fn dormouse_answers_as_kafka_does() {
     let settings = [
         "group.initial.rebalance.delay.ms=0",
         "offsets.topic.num.partitions=1",
+        "group.coordinator.append.linger.ms=0",
+        "group.consumer.assignment.interval.ms=0",
+        "group.consumer.assignor.offload.enable=false",
         "controller.quorum.append.linger.ms=0",
     ];
     let kafka = Kafka::start_in(&env::temp_dir(), &settings);

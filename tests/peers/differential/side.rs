@@ -11,13 +11,14 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    ApiKey, DeleteTopicsRequest, DescribeConfigsRequest, FindCoordinatorRequest,
-    IncrementalAlterConfigsRequest, MetadataRequest, TopicName,
+    ApiKey, DeleteTopicsRequest, DescribeConfigsRequest, FindCoordinatorRequest, GroupId,
+    IncrementalAlterConfigsRequest, MetadataRequest, OffsetFetchRequest, TopicName,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::answer::{Answer, Ids};
 use super::configs::TOPIC;
+use super::members::Member;
 
 /// Topics that exist from the start, with their partitions. The last is only ever used by [`Side::settle`].
 const FIRST_TOPICS: [(&str, i32); 4] = [("a", 2), ("b", 3), ("c", 1), ("marker", 1)];
@@ -47,6 +48,8 @@ pub struct Side {
     pub now_ms: i64,
     /// The sequence that each producer has reached in each partition, were all its batches stored.
     pub sequences: BTreeMap<(i64, TopicName, i32), i32>,
+    /// The member of each group that has one.
+    pub members: BTreeMap<GroupId, Member>,
     broker: SocketAddr,
     client: Client,
     /// What the names of this sequence's topics and groups start with.
@@ -62,6 +65,7 @@ impl Side {
             random: Rng::with_seed(seed),
             now_ms,
             sequences: BTreeMap::new(),
+            members: BTreeMap::new(),
             broker,
             client: Client::connect(broker),
             prefix: format!("seed{seed}-"),
@@ -76,6 +80,8 @@ impl Side {
         side.client.new_producer();
         let coordinator = FindCoordinatorRequest::default().with_key("group".into());
         wait_until("there is a coordinator", || side.client.call(&coordinator, 0).error_code == 0);
+        let offsets = OffsetFetchRequest::default().with_topics(None);
+        wait_until("the coordinator has loaded", || side.client.call(&offsets, 7).error_code == 0);
         side.settle();
         side
     }
@@ -198,6 +204,11 @@ impl Side {
         self.name(name).into()
     }
 
+    pub fn lasting_topic(&mut self) -> TopicName {
+        let name = self.pick(&["a", "a", "b", "b", "absent"]);
+        self.name(name).into()
+    }
+
     pub fn passing_topic(&mut self) -> TopicName {
         let name = self.pick(&PASSING_TOPICS);
         self.name(name).into()
@@ -206,11 +217,20 @@ impl Side {
     /// The usual body of a request: some topics, and something for some of the partitions of each.
     pub fn partitions<P, T>(
         &mut self,
+        partition: impl FnMut(&mut Self, &TopicName, i32) -> P,
+        topic: impl Fn(TopicName, Vec<P>) -> T,
+    ) -> Vec<T> {
+        self.partitions_of(Self::topic, partition, topic)
+    }
+
+    pub fn partitions_of<P, T>(
+        &mut self,
+        name: fn(&mut Self) -> TopicName,
         mut partition: impl FnMut(&mut Self, &TopicName, i32) -> P,
         topic: impl Fn(TopicName, Vec<P>) -> T,
     ) -> Vec<T> {
         let mut topics = Vec::new();
-        for name in self.distinct(Self::topic) {
+        for name in self.distinct(name) {
             let indexes = self.distinct(|side| side.pick(&[0, 0, 0, 0, 1, 1, 1, 2, 7, -1]));
             let partitions: Vec<_> = indexes.into_iter().map(|index| partition(self, &name, index)).collect();
             topics.extend((!partitions.is_empty()).then(|| topic(name, partitions)));
