@@ -11,8 +11,7 @@ use crate::DORMOUSE;
 
 /// Runs one of Kafka's tools, such as `TopicCommand`, which is what `kafka-topics.sh` starts.
 fn try_tool(gateway: &Gateway, class: &str, arguments: &str) -> Outcome {
-    let package = if class == "ConfigCommand" { "kafka.admin" } else { "org.apache.kafka.tools" };
-    let mut command = java_tool(&format!("{package}.{class}"));
+    let mut command = java_tool(&format!("org.apache.kafka.tools.{class}"));
     run(
         command
             .args(arguments.split_whitespace())

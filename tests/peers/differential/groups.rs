@@ -30,7 +30,7 @@ pub fn offset_commit(side: &mut Side, version: i16) {
     let member = if side.mostly(side.members.contains_key(&group), &[true, false]) {
         claim(side, &group, version >= 7)
     } else {
-        Member { generation: -1, ..Member::default() }
+        Member::new("".into(), None, -1)
     };
     let topics = side.partitions_of(
         Side::lasting_topic,
@@ -99,14 +99,24 @@ pub fn offset_delete(side: &mut Side, version: i16) {
 pub fn describe_groups(side: &mut Side, version: i16) {
     let request = DescribeGroupsRequest::default().with_groups(side.distinct(group));
     let shows_rights = version >= 3 && side.random.bool();
-    side.ask(&request.with_include_authorized_operations(shows_rights), version);
+    side.ask_and_mask(&request.with_include_authorized_operations(shows_rights), version, |response| {
+        // During a rebalance, Kafka shows assignments that no longer hold.
+        for group in response.groups.iter_mut().filter(|group| &*group.group_state != "Stable") {
+            group.members.iter_mut().for_each(|member| member.member_assignment.clear());
+        }
+    });
 }
 
 pub fn consumer_group_describe(side: &mut Side, version: i16) {
     for _ in 0..3 {
         let request = ConsumerGroupDescribeRequest::default().with_group_ids(side.distinct(group));
         let shows_rights = side.random.bool();
-        side.ask(&request.with_include_authorized_operations(shows_rights), version);
+        side.ask_and_mask(&request.with_include_authorized_operations(shows_rights), version, |response| {
+            // Kafka also shows what a member has been asked to give up.
+            for group in response.groups.iter_mut().filter(|group| &*group.group_state != "Stable") {
+                group.members.iter_mut().for_each(|member| member.assignment = Default::default());
+            }
+        });
     }
 }
 

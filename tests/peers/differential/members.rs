@@ -17,21 +17,25 @@ use super::side::Side;
 /// No member times out during a test.
 const TIMEOUT_MS: i32 = 300_000;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Member {
     pub id: StrBytes,
     pub instance: Option<StrBytes>,
     /// Or its epoch, in the new protocol.
     pub generation: i32,
+    /// What the new protocol last assigned to it.
+    owned: Vec<TopicPartitions>,
+}
+
+impl Member {
+    pub fn new(id: StrBytes, instance: Option<StrBytes>, generation: i32) -> Self {
+        Self { id, instance, generation, owned: Vec::new() }
+    }
 }
 
 /// The group's member if it has one, now and then with one thing wrong.
 pub fn claim(side: &mut Side, group: &GroupId, has_instances: bool) -> Member {
-    let mut member = side.members.get(group).cloned().unwrap_or(Member {
-        id: "nobody".into(),
-        instance: None,
-        generation: 1,
-    });
+    let mut member = side.members.get(group).cloned().unwrap_or(Member::new("nobody".into(), None, 1));
     match side.random.u8(..16) {
         0 => member.id = "nobody".into(),
         1 => member.generation += 1,
@@ -71,7 +75,7 @@ fn join(side: &mut Side, group: GroupId, version: i16) {
         Some(_) => claim(side, &group, version >= 5),
         None => {
             let instance = (version >= 5 && side.random.bool()).then(|| "instance".into());
-            Member { id: side.mostly("", &["", "nobody"]).into(), instance, generation: -1 }
+            Member::new(side.mostly("", &["", "nobody"]).into(), instance, -1)
         }
     };
     let (mut metadata, topic) = (vec![0, 0], side.mostly("a", &["b"]));
@@ -94,10 +98,8 @@ fn join(side: &mut Side, group: GroupId, version: i16) {
     while let Some(response) = side.ask(&request, version) {
         if response.error_code == 0 {
             let instance = side.members.get(&group).map_or(member.instance, |known| known.instance.clone());
-            side.members.insert(
-                group.clone(),
-                Member { id: response.member_id, instance, generation: response.generation_id },
-            );
+            side.members
+                .insert(group.clone(), Member::new(response.member_id, instance, response.generation_id));
             return if side.random.bool() {
                 sync(side, group, 5)
             };
@@ -155,41 +157,45 @@ pub fn leave_group(side: &mut Side, version: i16) {
 
 pub fn consumer_group_heartbeat(side: &mut Side, version: i16) {
     let group = GroupId(side.name("new"));
-    let mut owned = Vec::new();
     for _ in 0..6 {
         let known = side.members.get(&group).cloned();
-        let mut request = ConsumerGroupHeartbeatRequest::default()
-            .with_group_id(group.clone())
-            .with_rebalance_timeout_ms(-1);
-        let topics = side.distinct(Side::lasting_topic);
-        if known.is_none() && side.mostly(true, &[false]) || known.is_some() && side.mostly(false, &[true]) {
-            let id = known.map_or_else(|| if version == 0 { "" } else { "member" }.into(), |known| known.id);
-            request = (request.with_member_id(id).with_rebalance_timeout_ms(side.mostly(TIMEOUT_MS, &[-1])))
+        let mut topics = vec![side.lasting_topic(), side.lasting_topic()];
+        topics.dedup();
+        let request = if side.mostly(known.is_none(), &[known.is_some()]) {
+            let id = known
+                .as_ref()
+                .map_or_else(|| if version == 0 { "" } else { "member" }.into(), |it| it.id.clone());
+            ConsumerGroupHeartbeatRequest::default()
+                .with_member_id(id)
+                .with_rebalance_timeout_ms(side.mostly(TIMEOUT_MS, &[-1]))
                 .with_subscribed_topic_names(side.mostly(Some(topics), &[None]))
                 .with_server_assignor(
                     side.mostly(None, &[Some("range"), Some("uniform"), Some("mine")]).map(Into::into),
                 )
-                .with_topic_partitions(side.mostly(Some(Vec::new()), &[None]));
+                .with_topic_partitions(side.mostly(Some(Vec::new()), &[None]))
         } else {
-            let member = known.unwrap_or(Member { id: "nobody".into(), instance: None, generation: 1 });
-            request = (request.with_member_id(side.mostly(member.id.clone(), &[member.id, "nobody".into()])))
-                .with_member_epoch(side.mostly(member.generation, &[-1, -1, -3, member.generation + 1]))
-                .with_subscribed_topic_names(side.mostly(None, &[Some(topics)]))
-                .with_topic_partitions(side.pick(&[None, Some(owned.clone())]));
-        }
-        let Some(response) = side.ask(&request, version).filter(|response| response.error_code == 0) else {
-            continue;
+            let Member { id, generation, owned, .. } =
+                known.clone().unwrap_or(Member::new("nobody".into(), None, 1));
+            // A member gives up what it was asked to before it subscribes to something else.
+            let (topics, owned) =
+                side.pick(&[(None, None), (None, Some(owned.clone())), (Some(topics), Some(owned))]);
+            ConsumerGroupHeartbeatRequest::default()
+                .with_member_id(side.mostly(id.clone(), &[id, "nobody".into()]))
+                .with_member_epoch(side.mostly(generation, &[-1, -1, -3, generation + 1]))
+                .with_subscribed_topic_names(topics)
+                .with_topic_partitions(owned)
         };
-        if let Some(assignment) = response.assignment {
-            let topics = assignment.topic_partitions.into_iter();
-            owned = topics
+        let response = side.ask(&request.with_group_id(group.clone()), version);
+        let Some(response) = response.filter(|response| response.error_code == 0) else { continue };
+        let mut member = Member::new(response.member_id.unwrap(), None, response.member_epoch);
+        member.owned = match response.assignment {
+            Some(assignment) => (assignment.topic_partitions.into_iter())
                 .map(|it| {
                     TopicPartitions::default().with_topic_id(it.topic_id).with_partitions(it.partitions)
                 })
-                .collect();
-        }
-        let member =
-            Member { id: response.member_id.unwrap(), instance: None, generation: response.member_epoch };
+                .collect(),
+            None => known.map(|known| known.owned).unwrap_or_default(),
+        };
         match member.generation {
             ..0 => side.members.remove(&group),
             _ => side.members.insert(group.clone(), member),

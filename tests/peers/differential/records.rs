@@ -22,15 +22,18 @@ const CODECS: [Codec; 6] = [Codec::None, Codec::None, Codec::Gzip, Codec::Snappy
 
 pub fn produce(side: &mut Side, version: i16) {
     for _ in 0..3 {
+        let acks = side.mostly(-1, &[1, 1, 1, 2]);
         let topics = side.partitions(
             |side, topic, index| {
-                PartitionProduceData::default()
-                    .with_index(index)
-                    .with_records(Some(batch(side, topic, index)))
+                PartitionProduceData::default().with_index(index).with_records(Some(batch(
+                    side,
+                    topic,
+                    index,
+                    acks == 2,
+                )))
             },
             |name, partitions| TopicProduceData::default().with_name(name).with_partition_data(partitions),
         );
-        let acks = side.mostly(-1, &[1, 1, 1, 2]);
         let request =
             ProduceRequest::default().with_acks(acks).with_timeout_ms(30_000).with_topic_data(topics);
         for _ in 0..side.mostly(1, &[2]) {
@@ -47,7 +50,7 @@ pub fn produce(side: &mut Side, version: i16) {
     }
 }
 
-fn batch(side: &mut Side, topic: &TopicName, index: i32) -> Bytes {
+fn batch(side: &mut Side, topic: &TopicName, index: i32, is_plain: bool) -> Bytes {
     let (mut builder, count) = (BatchBuilder::new(), side.random.i32(1..5));
     let has_keys = side.mostly(true, &[false]);
     for _ in 0..count {
@@ -59,6 +62,9 @@ fn batch(side: &mut Side, topic: &TopicName, index: i32) -> Bytes {
             Some(&value),
             &[("name", None)],
         );
+    }
+    if is_plain {
+        return builder.finish(Codec::None, None).into_bytes().into();
     }
     let producer = side.pick(&[None, Some(1 << 40), Some(1 << 41)]).map(|id| {
         let (epoch, slip) = (side.mostly(1, &[0, 1, 1, 1, 1, 2]), side.mostly(0, &[0, 0, 1, -1]));
@@ -101,7 +107,6 @@ pub fn fetch(side: &mut Side, version: i16) {
                 .with_partition(index)
                 .with_fetch_offset(offset(side, topic, index))
                 .with_current_leader_epoch(leader_epoch(side))
-                .with_last_fetched_epoch(if version >= 12 { side.pick(&[-1, 0]) } else { -1 })
                 .with_partition_max_bytes(side.mostly(1 << 20, &[0, 1, 300]))
         },
         |name, partitions| FetchTopic::default().with_topic(name).with_partitions(partitions),

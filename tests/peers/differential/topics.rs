@@ -82,7 +82,11 @@ pub fn delete_topics(side: &mut Side, version: i16) {
             let id = id.unwrap_or("00000000-0000-0000-0000-000000000007".parse().unwrap());
             let (has_name, has_id) = side.mostly((!is_by_id, is_by_id), &[(true, true), (false, false)]);
             let topic = DeleteTopicState::default().with_name(has_name.then_some(name));
-            request.topics.push(topic.with_topic_id(if has_id { id } else { Default::default() }));
+            let topic = topic.with_topic_id(if has_id { id } else { Default::default() });
+            // Kafka gives each repeat of a malformed entry its own answer.
+            if has_name != has_id || !request.topics.contains(&topic) {
+                request.topics.push(topic);
+            }
         }
     }
     side.ask(&request, version);

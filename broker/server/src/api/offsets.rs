@@ -134,7 +134,7 @@ pub(super) async fn delete_records(mut call: Call<'_>) -> Result<(), Fault> {
                 let partition = led_partition(topic.as_ref(), wanted.partition_index, -1)?;
                 let start =
                     if wanted.offset == LATEST { partition.high_watermark() } else { Offset(wanted.offset) };
-                if !topic.as_ref().is_some_and(|topic| topic.settings().cleans_by("delete")) {
+                if topic.as_ref().is_some_and(|topic| topic.settings().get("cleanup.policy") == "compact") {
                     return Err(Denial::new(Code::PolicyViolation, "the topic is only compacted"));
                 }
                 node.delete_records(&partition, start, force)?;

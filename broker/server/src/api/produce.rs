@@ -58,10 +58,6 @@ pub(crate) async fn read(
     input.skip(transactional_id_bytes).await?;
     input.want(11).await?;
     let (acks, _timeout_ms, topic_count) = (input.i16()?, input.i32()?, input.length()?);
-    let refusal = match acks {
-        -1..=1 => None,
-        _ => Some(Denial::new(Code::InvalidRequiredAcks, "acks must be -1, 0 or 1")),
-    };
 
     let (mut parts, mut parts_left) = (Vec::with_capacity(2), max_parts);
     for topics_left in (0..topic_count).rev() {
@@ -73,15 +69,15 @@ pub(crate) async fn read(
             grant.shrink_to(HANDLER_BYTES + (max_parts - parts_left) * PART_BYTES);
         }
         let resource = Resource::Topic(name.as_ref().map_or_else(String::as_str, Topic::name));
-        let refusal = connection.require(Operation::Write, resource).err().or_else(|| refusal.clone());
+        let allowed = connection.require(Operation::Write, resource);
         let topic = name.as_ref().ok().cloned();
         parts.push(Part::Topic { name, partition_count });
         for _ in 0..partition_count {
             input.want(9).await?;
             let (index, batch_bytes) = (input.i32()?, input.length()?);
-            let partition = refusal.clone().map_or_else(|| led_partition(topic.as_ref(), index, -1), Err);
-            let partition =
-                partition.and_then(|partition| check_size(topic.as_ref(), batch_bytes).map(|()| partition));
+            let partition = allowed.clone().and_then(|()| led_partition(topic.as_ref(), index, -1));
+            let partition = partition
+                .and_then(|partition| check_terms(topic.as_ref(), acks, batch_bytes).map(|()| partition));
             parts.push(Part::Partition {
                 index,
                 outcome: append(connection, head, input, partition, batch_bytes).await?,
@@ -117,7 +113,10 @@ async fn read_topic(
     Ok((connection.node.topic(name).ok_or_else(|| name.to_owned()), input.length()?))
 }
 
-fn check_size(topic: Option<&Topic>, batch_bytes: usize) -> Result<(), Denial> {
+fn check_terms(topic: Option<&Topic>, acks: i16, batch_bytes: usize) -> Result<(), Denial> {
+    if !(-1..=1).contains(&acks) {
+        return Err(Denial::new(Code::InvalidRequiredAcks, "acks must be -1, 0 or 1"));
+    }
     if topic.and_then(|topic| topic.settings().max_batch_bytes()).is_some_and(|limit| batch_bytes > limit) {
         return Err(Denial::new(
             Code::MessageTooLarge,

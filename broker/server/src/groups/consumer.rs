@@ -252,7 +252,8 @@ impl Consumers {
             }
         }
         self.members.iter_mut().for_each(|member| member.target.sort_unstable());
-        (self.epoch, self.must_store) = (self.epoch.saturating_add(1), true);
+        // In Kafka, epoch 1 is that of a group that nobody has joined.
+        (self.epoch, self.must_store) = (self.epoch.max(1).saturating_add(1), true);
     }
 
     /// Moves a member towards its target: first it gives up what it must, then it gets what is free.

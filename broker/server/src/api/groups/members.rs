@@ -39,10 +39,15 @@ pub(super) async fn join_group(mut call: Call<'_>) -> Result<(), Fault> {
     let found = call.coordinator_of(Operation::Read, &request.group_id).await;
     let answer = match found.clone().and_then(|coordinator| join(&call, &coordinator, &request)) {
         Ok(answer) => answer,
-        Err(code) => return call.respond(refusal(code, &request.member_id), None).await,
+        Err(code) => return answer_join(call, refusal(code, &request.member_id)).await,
     };
     drop(request);
     let response = wait(&mut call, &found, answer).await?.unwrap_or_else(|code| refusal(code, ""));
+    answer_join(call, response).await
+}
+
+async fn answer_join(mut call: Call<'_>, mut response: JoinGroupResponse) -> Result<(), Fault> {
+    response.protocol_name.take_if(|name| name.is_empty() && call.head.version >= 7);
     let members = response.members.iter().map(|member| NAMES_BYTES + member.metadata.len());
     let reserved = call.reserve(NAMES_BYTES + members.sum::<usize>()).await;
     call.respond(response, Some(reserved)).await
@@ -73,6 +78,9 @@ pub(super) async fn sync_group(mut call: Call<'_>) -> Result<(), Fault> {
     let request: SyncGroupRequest = call.decode()?;
     let found = call.coordinator_of(Operation::Read, &request.group_id).await;
     let synced = found.clone().and_then(|coordinator| {
+        if call.head.version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
+            return Err(Code::InconsistentGroupProtocol);
+        }
         let synced =
             coordinator.update(&request.group_id, |it, context| it.classic()?.sync(context, &request));
         synced.unwrap_or(Err(Code::UnknownMemberId))
