@@ -1,5 +1,6 @@
 //! Answers that stock clients rely on but seldom provoke.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use dormouse_harness::{Client, Record};
@@ -15,6 +16,30 @@ fn fetch(offset: i64, max_bytes: i32) -> FetchRequest {
     let partition = FetchPartition::default().with_fetch_offset(offset).with_partition_max_bytes(max_bytes);
     let topic = FetchTopic::default().with_topic(TopicName("topic".into())).with_partitions(vec![partition]);
     FetchRequest::default().with_max_wait_ms(300).with_min_bytes(1).with_topics(vec![topic])
+}
+
+#[test]
+fn the_manual_lists_what_is_advertised() {
+    let table =
+        include_str!("../../docs/kafka.md").lines().skip_while(|line| !line.starts_with("| API |")).skip(2);
+    let mut listed = BTreeSet::new();
+    for row in table.take_while(|line| line.starts_with('|')) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let (min, max) = cells[2].split_once(" to ").unwrap_or((cells[2], cells[2]));
+        listed.extend(cells[1].split(", ").map(|name| format!("{name} {min} to {max}")));
+    }
+    let gateway = running_gateway();
+    let apis = Client::connect(gateway.address()).call(&ApiVersionsRequest::default(), 0).api_keys;
+    let public = apis.iter().filter_map(|api| {
+        Some(format!("{:?} {} to {}", ApiKey::try_from(api.api_key).ok()?, api.min_version, api.max_version))
+    });
+    let advertised: BTreeSet<_> = public.collect();
+    let (missing, stale): (Vec<_>, Vec<_>) =
+        (advertised.difference(&listed).collect(), listed.difference(&advertised).collect());
+    assert!(
+        missing.is_empty() && stale.is_empty(),
+        "docs/kafka.md lacks {missing:?}, and wrongly has {stale:?}"
+    );
 }
 
 #[test]

@@ -218,6 +218,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn what_stream_processors_and_connectors_set_on_their_own_topics_is_taken() {
+        for (name, value) in [
+            ("cleanup.policy", "compact,delete"),
+            ("message.timestamp.type", "CreateTime"),
+            ("min.compaction.lag.ms", "86400000"),
+            ("retention.bytes", "-1"),
+            ("retention.ms", "9223372036854775807"),
+            ("segment.bytes", "52428800"),
+            ("unclean.leader.election.enable", "false"),
+        ] {
+            let mut settings = TopicSettings::default();
+            settings.set(name, value).unwrap();
+            assert_eq!(settings.get(name), value);
+        }
+    }
+
+    #[test]
     fn settings_are_honoured_or_refused_by_name() {
         let mut settings = TopicSettings::default();
         assert_eq!((settings.max_age(), settings.max_bytes()), (Some(Duration::from_secs(7 * 86_400)), None));

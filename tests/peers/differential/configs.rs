@@ -25,7 +25,7 @@ const SETTINGS: &[(&str, &[&str])] = &[
     ("min.compaction.lag.ms", &["0", "7200000", "-1"]),
     ("max.compaction.lag.ms", &["3600000", "86400000", "0"]),
     ("delete.retention.ms", &["0", "1000", "-1"]),
-    ("max.message.bytes", &["250", "1048588", "-1"]),
+    ("max.message.bytes", &["300", "1048588", "-1"]),
     ("flush.messages", &["1", "1000", "0"]),
     ("flush.ms", &["1000", "-1"]),
     ("compression.type", &["producer", "zip"]),

@@ -18,8 +18,18 @@ use super::members::{Member, claim};
 use super::side::Side;
 
 fn group(side: &mut Side) -> GroupId {
-    match side.pick(&["classic", "classic", "classic", "other", "new", "new", "memberless", "memberless", ""])
-    {
+    match side.pick(&[
+        "classic",
+        "classic",
+        "classic",
+        "other",
+        "new",
+        "new",
+        "ranged",
+        "memberless",
+        "memberless",
+        "",
+    ]) {
         "" => GroupId::default(),
         name => side.name(name).into(),
     }
@@ -32,10 +42,12 @@ pub fn offset_commit(side: &mut Side, version: i16) {
     } else {
         Member::new("".into(), None, -1)
     };
+    // Whether Kafka lists a group that a refused commit has made depends on what it happens to write next.
+    let too_long = 4096 + usize::from(side.members.contains_key(&group));
     let topics = side.partitions_of(
         Side::lasting_topic,
         |side, _, index| {
-            let metadata = side.mostly(Some(0), &[None, Some(3), Some(4096), Some(4097)]);
+            let metadata = side.mostly(Some(0), &[None, Some(3), Some(4096), Some(too_long)]);
             OffsetCommitRequestPartition::default()
                 .with_partition_index(index)
                 .with_committed_offset(side.random.i64(-1..100))

@@ -156,7 +156,8 @@ pub fn leave_group(side: &mut Side, version: i16) {
 }
 
 pub fn consumer_group_heartbeat(side: &mut Side, version: i16) {
-    let group = GroupId(side.name("new"));
+    let (name, assignor) = side.mostly(("new", None), &[("ranged", Some("range"))]);
+    let group = GroupId(side.name(name));
     for _ in 0..6 {
         let known = side.members.get(&group).cloned();
         let mut topics = vec![side.lasting_topic(), side.lasting_topic()];
@@ -169,9 +170,7 @@ pub fn consumer_group_heartbeat(side: &mut Side, version: i16) {
                 .with_member_id(id)
                 .with_rebalance_timeout_ms(side.mostly(TIMEOUT_MS, &[-1]))
                 .with_subscribed_topic_names(side.mostly(Some(topics), &[None]))
-                .with_server_assignor(
-                    side.mostly(None, &[Some("range"), Some("uniform"), Some("mine")]).map(Into::into),
-                )
+                .with_server_assignor(side.mostly(assignor, &[assignor, Some("mine")]).map(Into::into))
                 .with_topic_partitions(side.mostly(Some(Vec::new()), &[None]))
         } else {
             let Member { id, generation, owned, .. } =

@@ -63,7 +63,18 @@ const GENERATORS: &[(ApiKey, Generator)] = &[
 ];
 
 /// APIs that are advertised and not compared, and why.
-const NOT_COMPARED: &[(ApiKey, &str)] = &[];
+const NOT_COMPARED: &[(ApiKey, &str)] = &[
+    (ApiKey::SaslHandshake, NEEDS_USERS),
+    (ApiKey::SaslAuthenticate, NEEDS_USERS),
+    (ApiKey::DescribeAcls, NEEDS_USERS),
+    (ApiKey::CreateAcls, NEEDS_USERS),
+    (ApiKey::DeleteAcls, NEEDS_USERS),
+    (ApiKey::ElectLeaders, NEEDS_NODES),
+    (ApiKey::AlterPartitionReassignments, NEEDS_NODES),
+    (ApiKey::ListPartitionReassignments, NEEDS_NODES),
+];
+const NEEDS_USERS: &str = "both brokers run without users or rules here";
+const NEEDS_NODES: &str = "both brokers run alone here";
 
 /// Set `DORMOUSE_TEST_SEEDS` to run more sequences.
 #[test]

@@ -73,9 +73,12 @@ fn batch(side: &mut Side, topic: &TopicName, index: i32, is_plain: bool) -> Byte
         *next += if slip == 0 { count } else { 0 };
         Producer { id: ProducerId(id), epoch, base_sequence }
     });
-    let mut bytes = builder.finish(side.pick(&CODECS), producer).into_bytes();
+    let codec = side.pick(&CODECS);
+    let mut bytes = builder.finish(codec, producer).into_bytes();
     let header = Batch::first(&bytes).unwrap().header();
-    match side.random.u8(..50) {
+    match side.random.u8(..20) {
+        // Either can be a fault already.
+        _ if codec == Codec::Zstd || 2 * bytes.len() > 300 => {}
         0 => *bytes.last_mut().unwrap() ^= 1,
         1 => bytes.truncate(bytes.len() - 1),
         2 => bytes.clear(),
@@ -91,7 +94,7 @@ fn batch(side: &mut Side, topic: &TopicName, index: i32, is_plain: bool) -> Byte
 
 /// An offset in or near a partition.
 fn offset(side: &mut Side, topic: &str, index: i32) -> i64 {
-    let end = side.end_offset(topic, index);
+    let end = side.offset_at(topic, index, -1);
     let inside = side.random.i64(0..=end);
     side.mostly(inside, &[end, end + 1, -1, -5])
 }
@@ -130,22 +133,33 @@ pub fn fetch(side: &mut Side, version: i16) {
             is_same
         });
         for answer in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
-            answer.aborted_transactions.take_if(|_| answer.error_code != 0);
             // Kafka fills the room with the start of the next batch.
             let records = answer.records.as_mut().expect("records are never null");
             records.truncate(Batches::new(records).map(|batch| batch.bytes().len()).sum());
+            answer.aborted_transactions.take_if(|_| records.is_empty());
         }
     });
 }
 
 pub fn list_offsets(side: &mut Side, version: i16) {
     let topics = side.partitions(
-        |side, _, index| {
+        |side, topic, index| {
+            // Kafka may answer with a record that has been deleted.
+            let max_timestamp = if side.offset_at(topic, index, -2) == 0 { -3 } else { -1 };
             let recent_ms = side.now_ms - side.random.i64(-1..20);
             ListOffsetsPartition::default()
                 .with_partition_index(index)
                 .with_current_leader_epoch(leader_epoch(side))
-                .with_timestamp(side.pick(&[-1, -2, -3, -3, -4, 0, recent_ms, recent_ms]))
+                .with_timestamp(side.pick(&[
+                    -1,
+                    -2,
+                    max_timestamp,
+                    max_timestamp,
+                    -4,
+                    0,
+                    recent_ms,
+                    recent_ms,
+                ]))
         },
         |name, partitions| ListOffsetsTopic::default().with_name(name).with_partitions(partitions),
     );

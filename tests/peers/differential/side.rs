@@ -164,9 +164,9 @@ impl Side {
         topics
     }
 
-    /// A partition's end offset, or 0. The request is not compared.
-    pub fn end_offset(&mut self, topic: &str, partition: i32) -> i64 {
-        self.client.end_offset(topic, partition).unwrap_or(0)
+    /// What ListOffsets says, or 0. The request is not compared.
+    pub fn offset_at(&mut self, topic: &str, partition: i32, timestamp_ms: i64) -> i64 {
+        self.client.offset_at(topic, partition, timestamp_ms).unwrap_or(0)
     }
 
     pub fn prefix(&self) -> String {

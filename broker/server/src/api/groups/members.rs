@@ -76,11 +76,12 @@ fn join(
 
 pub(super) async fn sync_group(mut call: Call<'_>) -> Result<(), Fault> {
     let request: SyncGroupRequest = call.decode()?;
+    if call.head.version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
+        let code = Code::InconsistentGroupProtocol.code();
+        return call.respond(SyncGroupResponse::default().with_error_code(code), None).await;
+    }
     let found = call.coordinator_of(Operation::Read, &request.group_id).await;
     let synced = found.clone().and_then(|coordinator| {
-        if call.head.version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
-            return Err(Code::InconsistentGroupProtocol);
-        }
         let synced =
             coordinator.update(&request.group_id, |it, context| it.classic()?.sync(context, &request));
         synced.unwrap_or(Err(Code::UnknownMemberId))
