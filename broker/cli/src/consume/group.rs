@@ -33,7 +33,7 @@ struct Member<'a> {
 
 pub(super) async fn consume(args: &Args, name: &str, reader: &mut Reader<'_>) -> anyhow::Result<()> {
     // A client of its own, or heartbeats would queue behind fetches.
-    let client = args.broker.client();
+    let client = args.broker.client()?;
     let member =
         Member { name, group: client.group(name), must_rejoin: false.into(), must_stop: false.into() };
     let mut signals = Signals::new([Signal::Term, Signal::Int, Signal::Hup])?;

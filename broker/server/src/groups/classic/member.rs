@@ -8,8 +8,6 @@ use smol::channel::Sender;
 use super::refusal;
 use crate::groups::{Client, MEMBER_BYTES, Millis, millis, owned};
 
-/// Clients offer one to three. Finding those that all members share takes the square of this.
-const MAX_PROTOCOLS: usize = 32;
 /// What a protocol costs beside its name and metadata.
 const PROTOCOL_BYTES: usize = 64;
 
@@ -40,7 +38,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) fn new(request: &JoinGroupRequest, client: Client) -> Self {
-        let protocols = request.protocols.iter().take(MAX_PROTOCOLS);
+        let protocols = request.protocols.iter();
         Self {
             id: request.member_id.to_string(),
             instance: owned(&request.group_instance_id),
