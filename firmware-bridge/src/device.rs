@@ -35,8 +35,8 @@ use self::keys::Keys;
 pub use self::link::Admission;
 use self::link::Link;
 use self::roster::Roster;
-pub use self::serial::SerialPort;
 use self::tickets::Tickets;
+use crate::SerialPort;
 use crate::flat::FlatObject;
 
 /// How many ports that the system chooses for TCP may turn out to be taken for UDP.
@@ -73,12 +73,12 @@ impl Bridge {
 }
 
 /// How much more of the pool of sessions devices may take.
-fn room_bytes(pool: &Budget) -> usize {
+pub(crate) fn room_bytes(pool: &Budget) -> usize {
     pool.free_bytes().saturating_sub(pool.capacity_bytes() / KEPT_SHARE)
 }
 
 /// Takes `bytes` of that room.
-fn take_room(pool: &Budget, bytes: usize) -> Option<Grant> {
+pub(crate) fn take_room(pool: &Budget, bytes: usize) -> Option<Grant> {
     if bytes <= room_bytes(pool) { pool.try_take(bytes) } else { None }
 }
 

@@ -1,8 +1,13 @@
 //! The one shape that every reading takes, whatever its source: a flat JSON object.
 
+mod json;
+mod text;
+
 use std::ops::Range;
 
 use serde::Serialize;
+
+pub(crate) use self::text::{as_text, is_word, number};
 
 /// The largest object.
 pub(crate) const MAX_BYTES: usize = 16 << 10;
@@ -18,6 +23,26 @@ const UNNAMED: &str = "value";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("its JSON would be longer than {MAX_BYTES} bytes")]
 pub(crate) struct TooLarge;
+
+/// Why a message or a line cannot become an object.
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    /// The object would pass its limit.
+    #[error("its JSON would be longer than {MAX_BYTES} bytes")]
+    TooLarge,
+    /// It should be JSON.
+    #[error("it is not valid JSON: {0}")]
+    Json(#[from] serde_json::Error),
+    /// Anything else.
+    #[error("{0}")]
+    Other(&'static str),
+}
+
+impl From<TooLarge> for Unfit {
+    fn from(_: TooLarge) -> Self {
+        Self::TooLarge
+    }
+}
 
 /// Builds objects one after another, reusing its buffers.
 ///
@@ -60,6 +85,14 @@ impl FlatObject {
         Level(level)
     }
 
+    /// The same, for a name that JSON needs no escapes for.
+    fn enter_plain(&mut self, name: &str) -> Level {
+        let level = self.path.len();
+        self.path.push(SEPARATOR);
+        self.path.extend_from_slice(name.as_bytes());
+        Level(level)
+    }
+
     /// Steps into the element at `index` of an array.
     pub(crate) fn enter_index(&mut self, index: usize) -> Level {
         let level = if self.path.is_empty() { self.enter(UNNAMED) } else { Level(self.path.len()) };
@@ -77,6 +110,25 @@ impl FlatObject {
     pub(crate) fn put(&mut self, value: impl Serialize) -> Result<(), TooLarge> {
         self.write_key();
         write_json(&mut self.json, value);
+        self.check_size()
+    }
+
+    /// Adds a scalar that is JSON already, so that a number keeps its digits.
+    fn put_verbatim(&mut self, json: &str) -> Result<(), TooLarge> {
+        if json.len() >= MAX_BYTES {
+            return Err(TooLarge);
+        }
+        self.write_key();
+        self.json.extend_from_slice(json.as_bytes());
+        self.check_size()
+    }
+
+    /// Adds text. What cannot fit is not copied, since the buffer never shrinks.
+    fn put_text(&mut self, text: &str) -> Result<(), TooLarge> {
+        if text.len() < MAX_BYTES { self.put(text) } else { Err(TooLarge) }
+    }
+
+    fn check_size(&self) -> Result<(), TooLarge> {
         if self.json.len() < MAX_BYTES { Ok(()) } else { Err(TooLarge) }
     }
 
@@ -97,6 +149,22 @@ impl FlatObject {
     pub(crate) fn finish(&mut self) -> &[u8] {
         self.json.push(b'}');
         &self.json
+    }
+
+    /// A copy of the object, closed with all of `bytes` whatever their size: as `text` if they are, else as `payload`.
+    pub(crate) fn finish_with_original(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut json = self.json.clone();
+        // Neither way more than doubles them.
+        let is_plain = |text: &&str| text.chars().all(|char| !char.is_control() || "\t\r\n".contains(char));
+        if let Some(text) = str::from_utf8(bytes).ok().filter(is_plain) {
+            json.extend_from_slice(b",\"text\":");
+            write_json(&mut json, text);
+        } else {
+            json.extend_from_slice(b",\"payload\":");
+            write_json(&mut json, Hex(bytes));
+        }
+        json.push(b'}');
+        json
     }
 
     fn write_key(&mut self) {
@@ -141,7 +209,7 @@ mod tests {
     use super::*;
 
     /// What follows the gateway's fields.
-    fn built(fill: impl FnOnce(&mut FlatObject) -> Result<(), TooLarge>) -> String {
+    pub(super) fn built<E: std::fmt::Debug>(fill: impl FnOnce(&mut FlatObject) -> Result<(), E>) -> String {
         let mut object = FlatObject::new();
         object.begin("d", "g", 5).unwrap();
         fill(&mut object).unwrap();

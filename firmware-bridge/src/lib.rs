@@ -1,7 +1,8 @@
 //! Turns device traffic into records.
 //!
 //! Each reading becomes one record, keyed by its device's name, whose value is flat JSON. It is
-//! acknowledged once it is flushed, and stored once however often it is sent.
+//! acknowledged once it is flushed, and stored once however often it is sent. Devices that cannot use
+//! `dormouse-client` send [`mqtt`] messages or [`lines`] of text, which take the same shape.
 //!
 //! ```
 //! use dormouse_base::Offset;
@@ -26,5 +27,19 @@
 
 mod device;
 mod flat;
+mod intake;
+pub mod lines;
+pub mod mqtt;
+mod serial;
 
-pub use device::{Admission, Network, SerialPort, admin, serve};
+pub use device::{Admission, Network, admin, serve};
+pub use flat::Unfit;
+pub use serial::SerialPort;
+
+/// The first `usual` seeds, unless `DORMOUSE_SEEDS` names others, as in `0..10000`.
+#[cfg(test)]
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    let Ok(range) = std::env::var("DORMOUSE_SEEDS") else { return 0..usual };
+    let (start, end) = range.split_once("..").unwrap_or(("0", &range));
+    start.parse().unwrap()..end.parse().unwrap()
+}

@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
 use dormouse_harness::{Client, Gateway, Record, dormouse_command, run as run_program};
 use dormouse_records::Codec;
-use tempfile::TempDir;
 
 use crate::noise;
+use crate::power::{self, Power};
 
 /// One topic keeps everything within a size, so segments are deleted. The other is compacted.
 const TOPICS: [(&str, &[(&str, &str)]); 2] = [
@@ -31,44 +30,16 @@ pub struct Options {
     /// How many times to cut the power
     #[arg(long, default_value_t = 200)]
     count: u64,
-    /// A filesystem to use, in place of an ext4 that is made in a file and cut with xfs_io
-    #[arg(long, value_name = "DIR", requires_all = ["cut", "boot"])]
-    mount: Option<PathBuf>,
-    /// The shell command that cuts its power
-    #[arg(long, value_name = "COMMAND", requires = "mount")]
-    cut: Option<String>,
-    /// The shell command that mounts it again
-    #[arg(long, value_name = "COMMAND", requires = "mount")]
-    boot: Option<String>,
+    #[command(flatten)]
+    power: power::Options,
 }
 
 /// The key and a hash of the value at each offset that has been acknowledged or read, by topic and partition.
 type Promises = Mutex<BTreeMap<(&'static str, i32), BTreeMap<i64, (String, u64)>>>;
 
-/// An ext4 in a file.
-struct Image(TempDir);
-
-impl Drop for Image {
-    fn drop(&mut self) {
-        shell("umount mount", self.0.path());
-    }
-}
-
 pub fn run(options: &Options, binary: &Path, disk: &Path) {
-    let image = options.mount.is_none().then(|| {
-        let folder = TempDir::new_in(disk).unwrap();
-        shell(
-            "truncate -s 1G image && mkfs.ext4 -q image && mkdir mount && mount -o loop image mount",
-            folder.path(),
-        );
-        Image(folder)
-    });
-    let place = image.as_ref().map_or(Path::new("."), |image| image.0.path());
-    let cut = options.cut.as_deref().unwrap_or("xfs_io -x -c shutdown mount");
-    let boot = options.boot.as_deref().unwrap_or("umount mount && mount -o loop image mount");
-    let mut gateway = Gateway::new_in(binary, &options.mount.clone().unwrap_or_else(|| place.join("mount")));
-    // The harness made the data folder, and has to make it last.
-    shell("sync", place);
+    let power = Power::new(&options.power, disk);
+    let mut gateway = power.gateway(binary);
     gateway.restart();
     TOPICS.iter().for_each(|(topic, settings)| {
         Client::connect(gateway.address()).create_topic_with(topic, PARTITIONS, settings)
@@ -93,11 +64,11 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
             };
             let loads: Vec<_> = (0..6).map(start).collect();
             thread::sleep(Duration::from_millis(fastrand::Rng::with_seed(seed).u64(20..1_400)));
-            shell(cut, place);
+            power.cut();
             gateway.kill();
             loads.into_iter().for_each(|load| drop(load.join()));
         });
-        shell(boot, place);
+        power.boot();
         gateway.restart();
         checked += verify(address, ledger);
         assert_eq!(*conflicts.lock().unwrap(), 0, "after cut {seed}, an offset has had two values");
@@ -110,10 +81,6 @@ pub fn run(options: &Options, binary: &Path, disk: &Path) {
         options.count
     );
     assert!(checked > 0);
-}
-
-fn shell(command: &str, folder: &Path) {
-    run_program(Command::new("sh").args(["-c", command]).current_dir(folder), "").success();
 }
 
 #[derive(Clone, Copy)]

@@ -4,6 +4,8 @@ mod cuts;
 mod idle;
 mod large;
 mod memory;
+mod mqtt;
+mod power;
 
 use std::path::PathBuf;
 
@@ -36,6 +38,8 @@ enum Limit {
     Large(large::Options),
     /// Power cuts of a real filesystem under load (needs root)
     Cuts(cuts::Options),
+    /// The same while devices publish by MQTT, with real Kafka as the centre (needs root)
+    Mqtt(mqtt::Options),
 }
 
 fn main() {
@@ -44,6 +48,7 @@ fn main() {
         Limit::Memory(options) => memory::run(&options, &binary, &disk),
         Limit::Idle(options) => idle::run(&options, &binary, &disk),
         Limit::Large(options) => large::run(&options, &binary, &disk),
+        Limit::Mqtt(options) => mqtt::run(&options, &binary, &disk),
         Limit::Cuts(options) => cuts::run(&options, &binary, &disk),
     }
 }

@@ -61,11 +61,13 @@ fn keys_are_split_off_and_choose_the_partition() {
 }
 
 #[test]
-fn a_bad_line_is_named_and_the_lines_before_it_are_kept() {
+fn a_bad_line_is_named_and_the_others_are_kept() {
     let gateway = running_gateway();
-    run(&mut against(&gateway, "produce lines --key-separator ="), "k=kept\nno key\n").failure(&["line 2"]);
-    run(&mut against(&gateway, "produce lines"), "x".repeat(2 << 20)).failure(&["line 1", "limit"]);
-    assert_eq!(Client::connect(gateway.address()).values("lines"), ["kept"]);
+    run(&mut against(&gateway, "produce lines --key-separator ="), "k=kept\nno key\nk=too")
+        .failure(&["line 2"]);
+    run(&mut against(&gateway, "produce lines"), "x".repeat(2 << 20) + "\nnext")
+        .failure(&["line 1", "limit"]);
+    assert_eq!(Client::connect(gateway.address()).values("lines"), ["kept", "too", "next"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod devices;
 mod fixture;
 mod kafka_api;
 mod lifecycle;
+mod lines;
 mod routes;
 mod settings;
 mod storage;

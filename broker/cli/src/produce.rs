@@ -1,24 +1,25 @@
 //! `dormouse produce`: stores each line of standard input as a record.
 
-mod lines;
+mod writer;
 
-use std::{io, thread};
+use std::io::{self, Read};
+use std::thread;
 
-use anyhow::{Context, anyhow, bail};
-use bytes::Bytes;
-use dormouse_base::{ProducerId, wall_clock_ms};
-use dormouse_net::client::{Client, TopicInfo};
-use dormouse_records::{BatchBuilder, Codec, Producer, partition_for_key, sequence_after};
-use lines::{Chunk, Chunks, MAX_LINE_BYTES};
+use anyhow::{Context, anyhow, bail, ensure};
+use dormouse_base::wall_clock_ms;
+use dormouse_bridge::lines::{Converter, Format, Line, Splitter};
 use memchr::memmem::Finder;
 use smol::channel::{self, Receiver};
 
-use crate::remote::{Broker, Outage, open_topic, parse_separator};
+use self::writer::Writer;
+use crate::remote::{Broker, parse_separator};
 
-/// Reading runs this far ahead of the broker.
-const QUEUED_CHUNKS: usize = 8;
-/// More than a record's framing takes.
-const FRAMING_BYTES: usize = 32;
+/// Leaves room for framing within Kafka's default limit of 1,048,588 bytes a batch.
+const MAX_LINE_BYTES: usize = 1_000_000;
+/// Reading runs this many reads ahead of the broker.
+const QUEUED_READS: usize = 8;
+/// More would bury the first, which usually explains the rest.
+const REFUSALS_SHOWN: u64 = 20;
 
 /// The arguments of `dormouse produce`.
 #[derive(Debug, clap::Args)]
@@ -26,153 +27,140 @@ pub struct Args {
     /// The topic, which is created on first use if the broker allows that
     topic: String,
     /// Take what comes before this text in each line as the key (\t is a tab)
-    #[arg(long, value_name = "TEXT", value_parser = parse_separator)]
+    #[arg(long, value_name = "TEXT", value_parser = parse_separator, conflicts_with = "format")]
     key_separator: Option<String>,
+    /// Turn lines of json, csv or value into flat JSON, like a device's readings [default: store them as they are]
+    #[arg(long)]
+    format: Option<Format>,
+    /// The key, and the `device` field [default: the topic's name]
+    #[arg(long, value_name = "NAME", requires = "format")]
+    device: Option<String>,
+    /// The `gateway` field [default: this host's name]
+    #[arg(long, value_name = "NAME", requires = "format")]
+    gateway_name: Option<String>,
     #[command(flatten)]
     broker: Broker,
 }
 
+/// How a line becomes a record.
+enum Recipe {
+    AsItIs,
+    Keyed(Box<Finder<'static>>),
+    Flat { device: String, converter: Box<Converter> },
+}
+
 /// Runs `dormouse produce`. It succeeds only once the broker has acknowledged every line.
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let recipe = match (args.format, &args.key_separator) {
+        (Some(format), _) => {
+            let device = args.device.unwrap_or_else(|| args.topic.clone());
+            let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let converter = Converter::new(format, device.clone(), args.gateway_name.unwrap_or_else(host));
+            Recipe::Flat { device, converter: converter.into() }
+        }
+        (None, Some(separator)) => Recipe::Keyed(Finder::new(separator).into_owned().into()),
+        (None, None) => Recipe::AsItIs,
+    };
     smol::block_on(async {
-        let mut writer = Writer::open(args.broker.client(), &args.topic).await?;
-        let separator = args.key_separator.as_deref().map(Finder::new);
-        copy(&read_standard_input(), separator.as_ref(), &mut writer).await
+        let writer = Writer::open(args.broker.client(), &args.topic).await?;
+        Import { recipe, writer, refused_lines: 0 }.run(&read_standard_input()).await
     })
 }
 
-fn read_standard_input() -> Receiver<anyhow::Result<Chunk>> {
-    let (sender, receiver) = channel::bounded(QUEUED_CHUNKS);
+/// Hands over as much as each read brings, so that a file goes in large batches and a slow pipe is not kept waiting.
+fn read_standard_input() -> Receiver<io::Result<Vec<u8>>> {
+    let (sender, receiver) = channel::bounded(QUEUED_READS);
     thread::spawn(move || {
-        let mut chunks = Chunks::new(io::stdin().lock());
-        while let Some(chunk) = chunks.read().transpose()
-            && sender.send_blocking(chunk).is_ok()
-        {}
+        let mut buffer = vec![0; MAX_LINE_BYTES];
+        loop {
+            let read = match io::stdin().read(&mut buffer) {
+                Ok(0) => return,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                read => read.map(|count| buffer[..count].to_vec()),
+            };
+            if sender.send_blocking(read).is_err() {
+                return;
+            }
+        }
     });
     receiver
 }
 
-async fn copy(
-    chunks: &Receiver<anyhow::Result<Chunk>>,
-    separator: Option<&Finder<'_>>,
-    writer: &mut Writer<'_>,
-) -> anyhow::Result<()> {
-    while let Ok(chunk) = chunks.recv().await {
-        let chunk = match chunk {
-            Ok(chunk) => chunk,
-            Err(error) => return writer.flush().await.and(Err(error)),
-        };
-        let timestamp_ms = wall_clock_ms();
-        for (number, line) in chunk.lines() {
-            let (key, value) = match split(line, separator) {
-                Ok(record) => record,
-                Err(fault) => {
-                    writer.flush().await?;
-                    bail!("line {number} {fault}; the lines before it are stored, and no others");
+struct Import<'a> {
+    recipe: Recipe,
+    writer: Writer<'a>,
+    refused_lines: u64,
+}
+
+impl Import<'_> {
+    async fn run(mut self, reads: &Receiver<io::Result<Vec<u8>>>) -> anyhow::Result<()> {
+        // A line that is stored as it is may have a CR inside.
+        let mut splitter = Splitter::new(MAX_LINE_BYTES, matches!(self.recipe, Recipe::Flat { .. }));
+        while let Ok(read) = reads.recv().await {
+            if read.is_err() {
+                self.writer.flush().await?;
+            }
+            let (read, timestamp_ms) = (read.context("cannot read standard input")?, wall_clock_ms());
+            let mut input = &read[..];
+            while let Some(line) = splitter.next(&mut input) {
+                self.take(line, timestamp_ms).await?;
+            }
+            if reads.is_empty() {
+                self.writer.flush().await?;
+            }
+        }
+        if let Some(line) = splitter.finish() {
+            self.take(line, wall_clock_ms()).await?;
+        }
+        self.writer.flush().await?;
+        match self.refused_lines {
+            0 => Ok(()),
+            1 => bail!("one line was refused; all others are stored"),
+            count => bail!("{count} lines were refused; all others are stored"),
+        }
+    }
+
+    async fn take(&mut self, line: Line<'_>, timestamp_ms: i64) -> anyhow::Result<()> {
+        let is_utf16 = line.number == 1 && matches!(line.text, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+        ensure!(!is_utf16, "the input is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`");
+        let is_header = matches!(&self.recipe, Recipe::Flat { converter, .. } if converter.awaits_header());
+        match self.recipe.record(line, timestamp_ms) {
+            Ok(Some((key, value))) => self.writer.push(line.number, timestamp_ms, key, value).await?,
+            Ok(None) => {}
+            Err(fault) if is_header => bail!("line {} cannot be the header: {fault}", line.number),
+            Err(fault) => {
+                self.refused_lines += 1;
+                if self.refused_lines <= REFUSALS_SHOWN {
+                    eprintln!("line {} is refused: {fault}", line.number);
                 }
-            };
-            if writer.queued_bytes + line.len() > MAX_LINE_BYTES {
-                writer.flush().await?;
             }
-            writer.push(number, timestamp_ms, key, value);
         }
-        if chunks.is_empty() {
-            writer.flush().await?;
-        }
+        Ok(())
     }
-    Ok(())
 }
 
-/// Divides a line into key and value. An empty key is no key, as `dormouse consume` prints it.
-fn split<'a>(line: &'a [u8], separator: Option<&Finder<'_>>) -> anyhow::Result<(Option<&'a [u8]>, &'a [u8])> {
-    if line.len() > MAX_LINE_BYTES {
-        bail!("is longer than the limit of {MAX_LINE_BYTES} bytes");
-    }
-    let Some(separator) = separator else { return Ok((None, line)) };
-    let at = (separator.find(line))
-        .ok_or_else(|| anyhow!("has no key separator {:?}", String::from_utf8_lossy(separator.needle())))?;
-    Ok(((at > 0).then_some(&line[..at]), &line[at + separator.needle().len()..]))
-}
+type KeyAndValue<'a> = (Option<&'a [u8]>, &'a [u8]);
 
-/// An idempotent producer with one batch in flight for each partition. Its records are stamped with the
-/// present, so the broker remembers them for far longer than it retries.
-struct Writer<'a> {
-    client: Client,
-    name: &'a str,
-    topic: TopicInfo,
-    id: ProducerId,
-    /// The records waiting for each partition, and the sequence number of the first.
-    queues: Vec<(BatchBuilder, i32)>,
-    queued_bytes: usize,
-    first_queued_line: Option<u64>,
-    /// Where records without a key go. It moves on with each request.
-    keyless_partition: usize,
-}
-
-impl<'a> Writer<'a> {
-    async fn open(client: Client, name: &'a str) -> anyhow::Result<Self> {
-        let mut topic = open_topic(&client, name, true).await?;
-        let mut outage = Outage::default();
-        let id = loop {
-            match client.new_producer_id().await {
-                Ok(id) => break id,
-                Err(error) => outage.wait(&client, name, &mut topic, error).await?,
+impl Recipe {
+    /// `None` for a header. An empty key is no key, as `dormouse consume` prints it.
+    fn record<'a>(
+        &'a mut self,
+        line: Line<'a>,
+        timestamp_ms: i64,
+    ) -> anyhow::Result<Option<KeyAndValue<'a>>> {
+        ensure!(!line.is_cut, "it is longer than the limit of {MAX_LINE_BYTES} bytes");
+        let text = line.text;
+        Ok(match self {
+            Self::AsItIs => Some((None, text)),
+            Self::Keyed(separator) => {
+                let missing =
+                    || anyhow!("it has no key separator {:?}", String::from_utf8_lossy(separator.needle()));
+                let at = separator.find(text).ok_or_else(missing)?;
+                Some(((at > 0).then_some(&text[..at]), &text[at + separator.needle().len()..]))
             }
-        };
-        let queues: Vec<_> = topic.partitions.iter().map(|_| (BatchBuilder::new(), 0)).collect();
-        let keyless_partition = id.0 as usize % queues.len();
-        Ok(Self {
-            client,
-            name,
-            topic,
-            id,
-            queues,
-            queued_bytes: 0,
-            first_queued_line: None,
-            keyless_partition,
+            Self::Flat { device, converter } => {
+                converter.convert(text, timestamp_ms)?.map(|json| (Some(device.as_bytes()), json))
+            }
         })
-    }
-
-    fn push(&mut self, line: u64, timestamp_ms: i64, key: Option<&[u8]>, value: &[u8]) {
-        let partition = key.map_or(self.keyless_partition, |key| partition_for_key(key, self.queues.len()));
-        self.queues[partition].0.push(timestamp_ms, key, Some(value), &[]);
-        self.queued_bytes += key.map_or(0, <[u8]>::len) + value.len() + FRAMING_BYTES;
-        self.first_queued_line.get_or_insert(line);
-    }
-
-    async fn flush(&mut self) -> anyhow::Result<()> {
-        let Some(first_line) = self.first_queued_line.take() else { return Ok(()) };
-        let mut batches = Vec::new();
-        for (partition, (queue, sequence)) in
-            self.queues.iter_mut().enumerate().filter(|(_, (queue, _))| !queue.is_empty())
-        {
-            let producer = Producer { id: self.id, epoch: 0, base_sequence: *sequence };
-            *sequence = sequence_after(*sequence, queue.record_count() as i32);
-            let batch = std::mem::take(queue).finish(Codec::None, Some(producer));
-            batches.push((partition, Bytes::from(batch.into_bytes())));
-        }
-        self.queued_bytes = 0;
-        self.keyless_partition = (self.keyless_partition + 1) % self.queues.len();
-        self.deliver(batches)
-            .await
-            .with_context(|| format!("lines from {first_line} on are not acknowledged"))
-    }
-
-    async fn deliver(&mut self, mut batches: Vec<(usize, Bytes)>) -> anyhow::Result<()> {
-        let mut outage = Outage::default();
-        loop {
-            let addressed = |(partition, batch): &(usize, Bytes)| {
-                (&self.topic.partitions[*partition].target, batch.clone())
-            };
-            let results = self.client.produce(&batches.iter().map(addressed).collect::<Vec<_>>()).await;
-            let errors;
-            (batches, errors) = (batches.into_iter().zip(results))
-                .filter_map(|(batch, result)| Some((batch, result.err()?)))
-                .unzip::<_, _, _, Vec<_>>();
-            let Some(worst) = errors.into_iter().min_by_key(|error| error.is_transient()) else {
-                return Ok(());
-            };
-            outage.wait(&self.client, self.name, &mut self.topic, worst).await?;
-        }
     }
 }

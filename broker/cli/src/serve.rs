@@ -1,5 +1,7 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod lines;
+mod mqtt;
 mod parts;
 mod resident;
 mod settings;
@@ -43,6 +45,8 @@ pub fn run(args: Args) -> Result<()> {
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
     dormouse_uplink::check(&args.routes(), &Memory::new(args.memory))?;
+    lines::sources(&args)?;
+    mqtt::plan(&args)?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
@@ -68,6 +72,7 @@ async fn serve(
     let kafka = Listener::bind(args.listen).with_context(|| cannot_listen(args.listen, "--listen"))?;
     let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
     let routes = args.routes();
+    let (line_sources, mqtt) = (lines::sources(&args)?, mqtt::plan(&args)?);
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
@@ -93,6 +98,8 @@ async fn serve(
     parts.start("the device listener failed", async move {
         Err(dormouse_bridge::serve(bridge_node, devices, args.tables.serial, &bridge_executor).await)
     });
+    lines::start(&node, line_sources, executor, &mut parts)?;
+    let mqtt = mqtt.start(&node, executor, &mut parts)?;
     let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
     log::info!("listening for Kafka clients on {}", kafka.local_addr());
     let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
@@ -105,8 +112,13 @@ async fn serve(
 
     parts.start("cannot release memory", resident::release_unused(node.clone(), args.memory));
 
-    let signal = executor
-        .spawn(async move { signals.next().await.transpose().map(drop).context("cannot wait for signals") });
+    let signal = executor.spawn(async move {
+        signals.next().await.transpose().context("cannot wait for signals")?;
+        if let Some(mqtt) = mqtt {
+            mqtt.save().await;
+        }
+        Ok(())
+    });
     let outcome = signal.or(parts.first_failure()).await;
     let stopped = node.stop().await;
     outcome?;

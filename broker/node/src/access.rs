@@ -1,6 +1,7 @@
 //! Who a connection is, and what it may do. Users and rules share one table, which exists once there is either.
 
 mod principal;
+mod remembered;
 mod rule;
 mod rules;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 pub use principal::{Principal, User};
+pub use remembered::Remembered;
 pub use rule::{Operation, Resource, ResourceKind, Rule};
 pub use rules::MAX_RULES;
 use serde::Serialize;

@@ -46,8 +46,8 @@ mod table;
 mod tests;
 
 pub use access::{
-    AccessError, Account, Channel, Credential, MAX_RULES, MAX_USERS, Operation, Principal, Resource,
-    ResourceKind, Rule, User,
+    AccessError, Account, Channel, Credential, MAX_RULES, MAX_USERS, Operation, Principal, Remembered,
+    Resource, ResourceKind, Rule, User,
 };
 pub use append::Pending;
 pub use check::{Report, check};

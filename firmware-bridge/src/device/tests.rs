@@ -23,6 +23,7 @@ use serde_json::Value;
 use smol::LocalExecutor;
 
 use super::{Admission, Bridge, Link};
+use crate::seeds;
 
 const NOW_MS: i64 = 1_800_000_000_000;
 const KEY: [u8; 16] = *b"sixteen byte key";
@@ -38,13 +39,6 @@ struct Reading {
 
 fn whole(count: u32) -> Reading {
     Reading { count, whole: true }
-}
-
-/// The first `usual` seeds, unless `DORMOUSE_SEEDS` names others, as in `0..10000`.
-fn seeds(usual: u64) -> std::ops::Range<u64> {
-    let Ok(range) = std::env::var("DORMOUSE_SEEDS") else { return 0..usual };
-    let (start, end) = range.split_once("..").unwrap_or(("0", &range));
-    start.parse().unwrap()..end.parse().unwrap()
 }
 
 #[derive(Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! Runs a fleet of devices against Dormouse, in its own protocol, and against Mosquitto. `docs/device-figures.md` has the figures.
+//! Runs a fleet of devices against Dormouse, Mosquitto and NATS. `docs/device-figures.md` has the figures.
 
 mod brokers;
 mod fleet;
@@ -6,6 +6,7 @@ mod fleet;
 mod meter;
 mod mqtt;
 mod native;
+mod nats;
 #[path = "../report.rs"]
 mod report;
 
@@ -13,27 +14,29 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use dormouse_harness::{Client, Gateway, Reading, memory_mib};
+use dormouse_harness::{Port, Reading, memory_mib};
 
 use crate::brokers::Broker;
-use crate::mqtt::Mosquitto;
 use crate::report::Report;
 
 const TOPIC: &str = "readings";
 const GENERATED_READINGS: usize = 20_000;
 
-/// Runs a fleet of devices against Dormouse and Mosquitto (which tests/install-peers installs).
+/// Runs a fleet of devices against Dormouse, Mosquitto (which tests/install-peers installs) and NATS.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench devices --")]
 struct Options {
     /// A JSON Lines file of office readings [default: generated office readings]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    /// The Dormouse binary to measure
+    #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_dormouse"))]
+    binary: PathBuf,
     /// A folder on the SD card
     #[arg(long, value_name = "DIR", default_value = env!("CARGO_TARGET_TMPDIR"))]
     card: PathBuf,
     /// The workloads to run
-    #[arg(long, value_delimiter = ',', default_value = "udp,tcp,mqtt,udp-crowd,tcp-crowd")]
+    #[arg(long, value_delimiter = ',', default_value = "udp,tcp,mqtt,mosquitto,udp-crowd,tcp-crowd")]
     workloads: Vec<Workload>,
     /// How many times each is run, in turn with the others and on a new broker
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -52,8 +55,12 @@ enum Workload {
     Udp,
     /// The same over TCP
     Tcp,
-    /// The same to Mosquitto, at QoS 1
+    /// The same in MQTT, at QoS 1
     Mqtt,
+    /// That to Mosquitto
+    Mosquitto,
+    /// The same to a flushing NATS; nats-server must be on the PATH
+    Nats,
     /// 10,000 devices that each send a reading a second over UDP
     UdpCrowd,
     /// The same over TCP
@@ -61,23 +68,22 @@ enum Workload {
 }
 
 fn main() {
-    let Options { data, card, workloads, repeats, time, .. } = Options::parse();
+    let Options { data, binary, card, workloads, repeats, time, .. } = Options::parse();
     let lines = &Reading::lines(data.as_deref(), GENERATED_READINGS);
     let mut report = Report::default();
     for &workload in (0..repeats).flat_map(|_| &workloads) {
         let (name, broker) = &match workload {
-            Workload::Mqtt => ("mosquitto", Broker::Mosquitto(Mosquitto::start_in(&card))),
-            _ => {
-                let gateway = Gateway::new_in(env!("CARGO_BIN_EXE_dormouse"), &card).started();
-                Client::connect(gateway.address()).create_topic(TOPIC, fleet::PARTITIONS);
-                ("dormouse", Broker::Dormouse(gateway))
-            }
+            Workload::Mosquitto => ("mosquitto", Broker::Peer(mqtt::start_mosquitto_in(&card))),
+            Workload::Nats => ("nats-flushing", Broker::Peer(nats::start_in(&card))),
+            Workload::Mqtt => ("dormouse", Broker::start_dormouse_in(&binary, &card, Some(Port::reserve()))),
+            _ => ("dormouse", Broker::start_dormouse_in(&binary, &card, None)),
         };
         let idle_mib = memory_mib(broker.process_id(), "VmRSS");
         let sample = match workload {
             Workload::Udp => native::fleet(broker, lines, time, native::udp),
             Workload::Tcp => native::fleet(broker, lines, time, native::tcp),
-            Workload::Mqtt => mqtt::fleet(broker, lines, time),
+            Workload::Mqtt | Workload::Mosquitto => mqtt::fleet(broker, lines, time),
+            Workload::Nats => nats::fleet(broker, lines, time),
             Workload::UdpCrowd => native::crowd(broker, lines, time, native::udp),
             Workload::TcpCrowd => native::crowd(broker, lines, time, native::tcp),
         };

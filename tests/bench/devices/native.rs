@@ -150,7 +150,7 @@ fn round(
         .collect();
     let sample = run(&mut devices);
 
-    let Broker::Dormouse(gateway) = broker else { unreachable!("only Dormouse takes these devices") };
+    let Broker::Dormouse(gateway, _) = broker else { unreachable!("only Dormouse takes these devices") };
     let (mut client, mut stored) = (Client::connect(gateway.address()), BTreeMap::<_, Vec<_>>::new());
     for record in (0..PARTITIONS).flat_map(|partition| client.read(TOPIC, partition, 0)) {
         stored.entry(record.key.unwrap()).or_default().push(parse(&record.value));

@@ -9,6 +9,7 @@ mod cluster;
 mod gateway;
 mod kafka;
 mod link;
+pub mod mqtt;
 mod outages;
 mod packets;
 mod port;

@@ -70,6 +70,8 @@ pub struct Args {
     /// Use a data folder in RAM, though a power cut then loses everything
     #[arg(long, env = "DORMOUSE_VOLATILE", value_parser = BoolishValueParser::new())]
     pub volatile: bool,
+    #[command(flatten)]
+    pub mqtt: super::mqtt::Settings,
     #[arg(skip)]
     pub tables: Tables,
 }
@@ -163,12 +165,12 @@ fn warn_of_unknown_variables() {
     }
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr> {
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr> {
     let expected = "expected HOST:PORT, such as 127.0.0.1:9092";
     text.trim().to_socket_addrs().context(expected)?.min_by_key(SocketAddr::is_ipv6).context(expected)
 }
 
-fn address_or_off(text: &str) -> Result<AddressOrOff> {
+pub(super) fn address_or_off(text: &str) -> Result<AddressOrOff> {
     Ok(AddressOrOff(if text.trim().eq_ignore_ascii_case("off") { None } else { Some(listen_address(text)?) }))
 }
 

@@ -8,6 +8,8 @@ use serde::de::DeserializeOwned;
 #[derive(Default)]
 pub struct Tables {
     pub serial: Vec<dormouse_bridge::SerialPort>,
+    pub lines: Vec<dormouse_bridge::lines::Settings>,
+    pub mqtt_rule: Vec<dormouse_bridge::mqtt::RuleSettings>,
     pub route: Vec<RouteSettings>,
 }
 
@@ -16,6 +18,8 @@ impl Tables {
     pub(super) fn set(&mut self, name: &str, value: toml::Value) -> Result<()> {
         match name {
             "serial" => self.serial = read(name, value)?,
+            "lines" => self.lines = read(name, value)?,
+            "mqtt-rule" => self.mqtt_rule = read(name, value)?,
             "route" => self.route = read(name, value)?,
             _ => bail!("[[{name}]] is not a table of settings", name = name.escape_debug()),
         }

@@ -1,0 +1,373 @@
+//! The gateway's end of one connection, with no socket: packets go in, and what may be sent comes out.
+//!
+//! A turn has three steps. [`take`](Link::take) acts on packets in memory, without waiting. [`store`](Link::store)
+//! writes their records. [`settle`](Link::settle) waits until all that the replies vouch for is durable.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use dormouse_base::{Now, throttled};
+use dormouse_node::{Error, Pace, Partition, Pending, Principal};
+use dormouse_records::Codec;
+use mqtt_proto::Protocol;
+use smol::future::FutureExt;
+
+use super::broker::Broker;
+use super::message::Message;
+use super::output::{Output, Step};
+use super::packet::{Connect, Frame, Packet, Reason, ensure};
+use super::presence::MAX_EXPIRY_S;
+use super::queue::{Appetite, MAX_WINDOW, is_full};
+use super::receipts::{MAX_RECEIPTS, RECEIVE_MAX, Receipt, Verdict};
+use super::session::{Line, Session};
+use crate::intake::Parcels;
+
+const MAX_CLIENT_ID_BYTES: usize = 256;
+const PACKET_ID_NOT_FOUND: u8 = 0x92;
+
+pub(super) struct Link {
+    pub(super) broker: Rc<Broker>,
+    pub(super) session: Rc<Session>,
+    pub(super) line: Rc<Line>,
+    pub(super) is_v5: bool,
+    keep_alive_s: u16,
+    appetite: Appetite,
+    pace: Pace,
+}
+
+/// What some packets have led to.
+pub(super) struct Turn {
+    pub(super) out: Output,
+    pub(super) end: Option<End>,
+    pub(super) parcels: Parcels,
+    /// The records of QoS 2 in a persistent session, by their place among the parcels.
+    receipts: Vec<(usize, Rc<Receipt>)>,
+    unflushed: Vec<Pending>,
+    must_save: bool,
+    flush_by: Instant,
+}
+
+/// Why a connection ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    /// The client has said goodbye, or has gone.
+    Left,
+    Closed(Reason),
+}
+
+impl Link {
+    /// The turn holds the CONNACK.
+    pub(super) fn open(
+        broker: Rc<Broker>,
+        mut connect: Connect,
+        principal: Principal,
+    ) -> Result<(Self, Turn), Reason> {
+        let (is_v5, is_unnamed) = (connect.is_v5(), connect.client_id.is_empty());
+        let is_valid = connect.client_id.len() <= MAX_CLIENT_ID_BYTES && !connect.client_id.contains('\0');
+        ensure(is_valid && (is_v5 || connect.clean_start || !is_unnamed), Reason::ClientId)?;
+        if is_unnamed {
+            connect.client_id =
+                format!("dormouse-{:016x}", getrandom::u64().map_err(|_| Reason::Busy)?).into();
+        }
+        let (line, now) = (Rc::<Line>::default(), Instant::now());
+        let (session, is_resumed) = broker.attach(&connect, principal, line.clone())?;
+        let appetite = Appetite {
+            window: connect.receive_max.min(MAX_WINDOW),
+            max_packet_bytes: connect.max_packet_bytes,
+        };
+        let (keep_alive_s, pace) = (connect.keep_alive_s, Pace::new(now));
+        let link = Self { broker, session, line, is_v5, keep_alive_s, appetite, pace };
+        link.heard(now);
+
+        let mut turn = link.new_turn(now);
+        // A clean start may have ended a persistent session, whose receipts must not come back.
+        turn.must_save = true;
+        turn.out.welcome(
+            is_resumed && connect.level != Protocol::V310 as u8,
+            is_unnamed.then_some(&connect.client_id),
+            (connect.expiry_s > MAX_EXPIRY_S).then_some(MAX_EXPIRY_S),
+        );
+        Ok((link, turn))
+    }
+
+    /// Acts on whole packets, until they run out or the turn has had enough.
+    pub(super) fn take(&self, input: &mut &[u8]) -> Turn {
+        let (now, mut time) = (Instant::now(), None);
+        let mut turn = self.new_turn(now);
+        turn.end = self.line.cut.get().map(End::Closed);
+        while turn.end.is_none() {
+            let packet = match Frame::take(input) {
+                Ok(None) => break,
+                Ok(Some(frame)) => frame.decode(self.is_v5),
+                Err(reason) => Err(reason),
+            };
+            // A subscription can mean a search of all retained messages.
+            let is_costly = matches!(packet, Ok(Packet::Subscribe { .. }));
+            let time = *time.get_or_insert_with(|| {
+                self.heard(now);
+                self.broker.node.clock().now()
+            });
+            if let Err(reason) = packet.and_then(|packet| self.act(packet, (now, time), &mut turn)) {
+                turn.end = Some(End::Closed(reason));
+            }
+            if is_costly || turn.parcels.are_ample() || self.broker.saved.is_backlogged() {
+                turn.must_save |= self.broker.saved.is_backlogged();
+                break;
+            }
+        }
+        if time.is_some() {
+            turn.flush_by = self.pace.sent(now);
+        }
+        turn
+    }
+
+    /// Appends the turn's records.
+    pub(super) async fn store(&self, turn: &mut Turn) {
+        let node = &self.broker.node;
+        let verdicts = match turn.receipts.is_empty() {
+            true => Ok(Vec::new()),
+            false => Box::pin(self.claim(turn)).await,
+        };
+        let mut verdicts = match verdicts {
+            Ok(verdicts) => verdicts.into_iter().peekable(),
+            Err(error) => return self.fail(turn, &error),
+        };
+        for (place, parcel) in std::mem::take(&mut turn.parcels.list).into_iter().enumerate() {
+            let is_owed = parcel.is_owed;
+            let appended = match verdicts.next_if(|(claimed, ..)| *claimed == place) {
+                Some((_, _, Verdict::Released)) => continue,
+                Some((_, _, Verdict::Written(pending))) => Ok(pending),
+                Some((_, partition, Verdict::Write(producer))) => {
+                    Box::pin(
+                        node.append_ascending(&partition, parcel.batch.finish(Codec::None, Some(producer))),
+                    )
+                    .await
+                }
+                None => match parcel.partition(node).await {
+                    Ok(partition) => node.append(&partition, parcel.batch.finish(Codec::None, None)).await,
+                    Err(error) => Err(error),
+                },
+            };
+            match appended {
+                Ok(pending) if is_owed => turn.unflushed.push(pending),
+                Ok(_unflushed) => {}
+                Err(error) if is_owed => return self.fail(turn, &error),
+                Err(error) => throttled!(
+                    Warn,
+                    "a message of QoS 0 from {:?} is not stored: {error}",
+                    self.session.client_id()
+                ),
+            }
+        }
+        if !turn.unflushed.is_empty() {
+            node.commit_by(turn.flush_by);
+        }
+    }
+
+    /// Waits for the flush, and then adds the messages that the client can take. All of the output may then be sent.
+    pub(super) async fn settle(&self, turn: &mut Turn) {
+        if let Err(error) = self.flush(turn).await {
+            return self.fail(turn, &error);
+        }
+        if turn.end.is_none() && self.line.cut.get().is_none() {
+            let Broker { shares, saved, .. } = &*self.broker;
+            let places = (shares, saved, self.broker.shelf(&self.session));
+            let must_save = self.session.state().queue.send(&mut turn.out, self.appetite, places);
+            self.line.has_news.set(is_full(&turn.out));
+            if must_save && let Err(error) = Box::pin(saved.durable(Instant::now())).await {
+                return self.fail(turn, &error);
+            }
+        }
+        if !turn.unflushed.is_empty() {
+            self.pace.answered(Instant::now());
+        }
+    }
+
+    /// Lets go of the session, unless that has let go first.
+    pub(super) fn leave(&self) {
+        if self.line.cut.get().is_none() {
+            self.broker.detach(&self.session, Reason::Timeout);
+        }
+    }
+
+    /// A client that is silent for one and a half times its keep-alive counts as gone.
+    fn heard(&self, now: Instant) {
+        let patience = Duration::from_millis(u64::from(self.keep_alive_s) * 1500);
+        self.line.deadline.set((self.keep_alive_s > 0).then(|| now + patience));
+    }
+
+    fn new_turn(&self, flush_by: Instant) -> Turn {
+        Turn {
+            out: Output::new(self.is_v5),
+            end: None,
+            parcels: Parcels::default(),
+            receipts: Vec::new(),
+            unflushed: Vec::new(),
+            must_save: false,
+            flush_by,
+        }
+    }
+
+    fn act(&self, packet: Packet, times: (Instant, Now), turn: &mut Turn) -> Result<(), Reason> {
+        let Self { broker, session, .. } = self;
+        let shelf = broker.shelf(session);
+        let code = |is_known| if is_known { 0 } else { PACKET_ID_NOT_FOUND };
+        match packet {
+            Packet::Publish(id, message) => return self.publish(id, &message, times, turn),
+            Packet::Ping => {
+                turn.out.pong();
+                return Ok(());
+            }
+            Packet::Done(id) => {
+                session.state().queue.done(id, shelf);
+                return Ok(());
+            }
+            Packet::Received(id) => {
+                turn.out.step(Step::Release, id, code(session.state().queue.received(id, shelf)))
+            }
+            Packet::Release(id) => {
+                let receipts = &mut session.state().receipts;
+                let receipt =
+                    receipts.iter().position(|receipt| receipt.id == id).map(|at| receipts.remove(at));
+                receipt.iter().for_each(|receipt| receipt.release(&broker.stamps, shelf));
+                turn.out.step(Step::Complete, id, code(receipt.is_some()));
+            }
+            Packet::Subscribe { id, identifier, filters } => {
+                let mut outcomes = Vec::new();
+                for (filter, options) in &filters {
+                    outcomes.push(broker.subscribe(session, filter, *options, identifier).inspect_err(
+                        |reason| {
+                            throttled!(
+                                Warn,
+                                "MQTT client {:?} cannot subscribe to {:?}: {reason}",
+                                session.client_id(),
+                                &**filter
+                            )
+                        },
+                    ));
+                }
+                turn.out.subscribed(id, &outcomes);
+            }
+            Packet::Unsubscribe(id, filters) => {
+                let mut subscriptions = broker.subscriptions.borrow_mut();
+                let existed: Vec<_> =
+                    filters.iter().map(|it| subscriptions.remove(session, it, shelf)).collect();
+                turn.out.unsubscribed(id, &existed);
+            }
+            Packet::Disconnect { keeps_will, expiry_s } => {
+                if let Some(expiry_s) = expiry_s {
+                    ensure(expiry_s == 0 || session.state().expiry_s > 0, Reason::Protocol)?;
+                    session.state().expiry_s = expiry_s.min(MAX_EXPIRY_S);
+                    broker.save(session);
+                }
+                session.state().will.take_if(|_| !keeps_will);
+                turn.end = Some(End::Left);
+                return Ok(());
+            }
+        }
+        // Even if nothing has changed: an earlier connection may have made the change, and gone before it was flushed.
+        turn.must_save |= session.is_persistent;
+        Ok(())
+    }
+
+    fn publish(
+        &self,
+        id: u16,
+        message: &Message,
+        (now, time): (Instant, Now),
+        turn: &mut Turn,
+    ) -> Result<(), Reason> {
+        let Self { broker, session, .. } = self;
+        let step = if message.qos == 2 { Step::Received } else { Step::Ack };
+        let rule = match broker.rule_for(&session.state().principal, message.topic) {
+            // Version 3 has no way to refuse one message, and an acknowledgement would say that it is stored.
+            Err(reason) if self.is_v5 && message.qos > 0 => {
+                turn.out.step(step, id, reason as u8);
+                return Ok(());
+            }
+            rule => rule?,
+        };
+        let (receipt, is_repeat) = if message.qos == 2 { self.receipt(id)? } else { (None, false) };
+        let is_saved = !is_repeat && broker.route(message, rule, session, now);
+        turn.must_save |= message.qos > 0 && is_saved || receipt.is_some();
+
+        // A persistent session's repeat is made into a record too, since the first may never have been stored.
+        if !is_repeat || receipt.is_some() {
+            let place = turn.parcels.list.len();
+            receipt.iter().for_each(|_| turn.parcels.close_last());
+            broker.record(message, rule, time, &mut turn.parcels);
+            if let Some(receipt) = receipt.filter(|_| turn.parcels.list.len() > place) {
+                turn.parcels.close_last();
+                turn.receipts.push((place, receipt));
+            }
+        }
+        if message.qos > 0 {
+            turn.parcels.list.last_mut().into_iter().for_each(|parcel| parcel.is_owed = true);
+            turn.out.step(step, id, 0);
+        }
+        Ok(())
+    }
+
+    /// Notes a packet id of QoS 2. Returns its receipt if that is saved, and whether the id was known.
+    fn receipt(&self, id: u16) -> Result<(Option<Rc<Receipt>>, bool), Reason> {
+        let Self { broker, session, .. } = self;
+        let receipts = &mut session.state().receipts;
+        let known = receipts.iter().find(|receipt| receipt.id == id).cloned();
+        let is_repeat = known.is_some();
+        let receipt = known.map_or_else(
+            || {
+                let limit = if self.is_v5 { RECEIVE_MAX.into() } else { MAX_RECEIPTS };
+                ensure(receipts.len() < limit, Reason::ReceiveMaximum)?;
+                let receipt =
+                    Receipt::new(id, None, broker.share(session.is_persistent)).ok_or(Reason::Quota)?;
+                receipt.save(broker.shelf(session));
+                receipts.push(receipt.clone());
+                Ok::<_, Reason>(receipt)
+            },
+            Ok,
+        )?;
+        Ok((session.is_persistent.then_some(receipt), is_repeat))
+    }
+
+    /// Makes the receipts durable, each with the place of its record.
+    async fn claim(&self, turn: &Turn) -> Result<Vec<(usize, Partition, Verdict)>, Error> {
+        let (Broker { node, stamps, saved, .. }, mut verdicts) = (&*self.broker, Vec::new());
+        for (place, receipt) in &turn.receipts {
+            let partition = turn.parcels.list[*place].partition(node).await?;
+            let verdict = receipt.claim(node, &partition, stamps, self.broker.shelf(&self.session)).await?;
+            verdicts.push((*place, partition, verdict));
+        }
+        saved.durable(turn.flush_by).await.map(|()| verdicts)
+    }
+
+    async fn flush(&self, turn: &Turn) -> Result<(), Error> {
+        if turn.must_save {
+            Box::pin(self.broker.saved.durable(turn.flush_by)).await?;
+        }
+        for pending in &turn.unflushed {
+            // Messages for this client must not wait behind a flush that it was in no hurry for.
+            let hurried = async {
+                self.line.until(|line| line.has_news.get()).await;
+                pending.committed().await
+            };
+            pending.committed_in_time().or(hurried).await?;
+        }
+        Ok(())
+    }
+
+    /// Closing makes a persistent client send it all again, whereas a refusal would make it give the message up.
+    #[inline(never)]
+    fn fail(&self, turn: &mut Turn, error: &Error) {
+        throttled!(Warn, "cannot store the messages of MQTT client {:?}: {error}", self.session.client_id());
+        turn.out.bytes.clear();
+        turn.unflushed.clear();
+        turn.end =
+            Some(End::Closed(if matches!(error, Error::DiskFull) { Reason::Quota } else { Reason::Busy }));
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
