@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
-use dormouse_harness::{Client, Gateway, Record, dormouse_command, run as run_program};
+use dormouse_harness::{Client, Record, dormouse_command, run as run_program};
 use dormouse_records::Codec;
 
 use crate::noise;
