@@ -30,15 +30,13 @@ use self::format::Parser;
 pub use self::format::{Converter, Format};
 pub use self::settings::Settings;
 pub use self::split::{Line, Splitter};
-use crate::device::take_room;
+use crate::device::{room_bytes, take_room};
 use crate::intake::{Origin, Parcel, Parcels, Shaper, WORKSPACE_BYTES};
 use crate::{SerialPort, Unfit};
 
 /// The longest line from a sensor.
 const MAX_LINE_BYTES: usize = 4096;
 const READ_BYTES: usize = 4096;
-/// A connection has its own workspace, since it holds its records for as long as the disk is full.
-const CONNECTION_BYTES: usize = MAX_LINE_BYTES + READ_BYTES + WORKSPACE_BYTES;
 /// A port that says nothing for this long after it is opened is between two lines.
 const BETWEEN_LINES: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(500);
@@ -78,7 +76,9 @@ pub async fn serve_listener(
     let handle = |socket: Socket| {
         let peer = socket.peer_addr();
         let device = settings.device.clone().unwrap_or_else(|| peer.ip().to_canonical().to_string());
-        let memory = take_room(pool, CONNECTION_BYTES);
+        let memory = take_room(pool, MAX_LINE_BYTES + READ_BYTES + settings.size_bytes());
+        // Idle connections must leave one of them room to work.
+        let memory = memory.filter(|_| room_bytes(pool) >= WORKSPACE_BYTES);
         let source = Source::new(node.clone(), &settings, device);
         async move {
             match memory {
@@ -116,9 +116,17 @@ impl Source {
     async fn read_connection(mut self, socket: Socket, _memory: Grant) {
         let mut buffer = vec![0; READ_BYTES];
         loop {
-            match socket.read(&mut buffer).await {
-                Ok(count @ 1..) => self.store(&buffer[..count], false).await,
-                _ => return self.store(&[], true).await,
+            let count = socket.read(&mut buffer).await.unwrap_or(0);
+            // Not from the pool of payloads, since records are held for as long as the disk is full.
+            let _workspace = loop {
+                match take_room(&self.node.memory().sessions, WORKSPACE_BYTES) {
+                    Some(workspace) => break workspace,
+                    None => _ = Timer::after(RETRY).await,
+                }
+            };
+            Box::pin(self.store(&buffer[..count], count == 0)).await;
+            if count == 0 {
+                return;
             }
         }
     }

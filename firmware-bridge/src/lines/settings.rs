@@ -46,6 +46,11 @@ impl Settings {
         Err(fault.into())
     }
 
+    /// What a copy of the columns takes.
+    pub(super) fn size_bytes(&self) -> usize {
+        self.columns.iter().flatten().map(|name| size_of_val(name) + name.len()).sum()
+    }
+
     /// The serial port, if it is one.
     pub fn port(&self) -> Option<SerialPort> {
         Some(SerialPort { path: self.path.clone()?, baud: self.baud.unwrap_or(DEFAULT_BAUD) })

@@ -72,7 +72,8 @@ impl Connection {
     /// Returns whether the connection goes on.
     async fn turn(&mut self) -> bool {
         // A large message is copied as a dead letter, and then into its batch, each at twice its size.
-        let held_bytes = self.rest.as_ref().map_or(0, |rest| rest.0.len());
+        let nearly_whole = self.rest.as_ref().filter(|rest| rest.0.len() + READ_BYTES >= rest.1.bytes());
+        let held_bytes = nearly_whole.map_or(0, |rest| rest.1.bytes());
         let mut memory = self.link.broker.node.memory().for_payload(WORKSPACE_BYTES + 4 * held_bytes).await;
         let (mut turn, is_busy) = self.receive().await;
         memory.shrink_to(turn.parcels.size_bytes());
@@ -88,33 +89,38 @@ impl Connection {
     async fn receive(&mut self) -> (Turn, bool) {
         let mut buffer = self.link.broker.read_buffer.take();
         buffer.resize(READ_BYTES, 0);
-        // Reading no further than the end of a held packet keeps it within its memory.
-        let missing_bytes = self.rest.as_ref().map_or(READ_BYTES, |rest| rest.1.bytes() - rest.0.len());
-        let read = match missing_bytes.min(READ_BYTES) {
-            0 => None,
-            bytes => self.pipe.try_read(&mut buffer[..bytes]).await,
-        };
-        let (fresh, mut held) = (&buffer[..read.unwrap_or(0)], self.rest.take());
-        held.iter_mut().for_each(|held| held.0.extend_from_slice(fresh));
-        let mut input = held.as_ref().map_or(fresh, |held| &held.0);
-        let (all_bytes, mut turn) = (input.len(), self.link.take(&mut input));
+        let mut large = self.rest.take_if(|rest| rest.1.bytes() > READ_BYTES);
+        let start = self.rest.take().map_or(0, |small| {
+            buffer[..small.0.len()].copy_from_slice(&small.0);
+            small.0.len()
+        });
+        // Reading no further than the end of a large packet keeps it within its memory.
+        let end = large.as_ref().map_or(READ_BYTES, |large| READ_BYTES.min(large.1.bytes() - large.0.len()));
+        let read = if start < end { self.pipe.try_read(&mut buffer[start..end]).await } else { None };
+        let filled = &buffer[..start + read.unwrap_or(0)];
+        large.iter_mut().for_each(|large| large.0.extend_from_slice(filled));
+        self.rest = large.take_if(|large| large.0.len() < large.1.bytes());
 
-        if held.as_ref().is_some_and(|held| input.len() == all_bytes && all_bytes < held.1.bytes()) {
-            self.rest = held;
-        } else if turn.end.is_none() {
+        let mut input = match &large {
+            Some(whole) => &whole.0,
+            None if self.rest.is_some() => &[][..],
+            None => filled,
+        };
+        let mut turn = self.link.take(&mut input);
+        if turn.end.is_none() {
             turn.end = self.hold(input).err().map(End::Closed);
         }
-        if read == Some(0) {
+        if read == Some(0) && !self.has_whole_packet() {
             turn.end.get_or_insert(End::Left);
         }
         self.link.broker.read_buffer.set(buffer);
-        (turn, read == Some(READ_BYTES))
+        (turn, read == Some(end - start))
     }
 
-    /// Keeps `bytes`, with room for the rest of the packet that they begin, or for its header.
+    /// Keeps `bytes`, with room for the rest of the packet that they begin.
     fn hold(&mut self, bytes: &[u8]) -> Result<(), Reason> {
         if !bytes.is_empty() {
-            let capacity = size_of_next(bytes)?.map_or(bytes.len() + 1, |size| size.max(bytes.len()));
+            let capacity = size_of_next(bytes)?.unwrap_or(0).max(bytes.len());
             let memory = self.link.broker.shares.input.take(capacity).ok_or(Reason::Quota)?;
             let mut held = Vec::with_capacity(capacity);
             held.extend_from_slice(bytes);
@@ -125,7 +131,8 @@ impl Connection {
     }
 
     fn has_whole_packet(&self) -> bool {
-        self.rest.as_ref().is_some_and(|rest| rest.0.len() == rest.1.bytes())
+        let is_whole = |bytes: &[u8]| matches!(size_of_next(bytes), Ok(Some(size)) if size <= bytes.len());
+        self.rest.as_ref().is_some_and(|rest| is_whole(&rest.0))
     }
 
     /// Sends the turn's output once it may. Returns whether the connection goes on.
@@ -195,7 +202,17 @@ impl Pipe {
         }
     }
 
+    /// Closing with input unread would reset the connection, and could cost the client these last packets.
     async fn say_goodbye(&self, bytes: &[u8]) {
-        async { _ = self.write_all(bytes).await }.or(async { _ = Timer::after(GOODBYE).await }).await;
+        let linger = async {
+            if bytes.is_empty() || self.write_all(bytes).await.is_err() {
+                return;
+            }
+            while self.try_read(&mut [0; 512]).await != Some(0) {
+                self.readable().await;
+                yield_now().await;
+            }
+        };
+        linger.or(async { _ = Timer::after(GOODBYE).await }).await;
     }
 }

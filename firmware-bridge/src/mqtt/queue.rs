@@ -63,19 +63,22 @@ pub(super) struct Queue {
     /// How many, from the front, have been sent on this connection.
     in_flight: usize,
     next_number: u64,
-    bytes: usize,
+    /// What its entries take: those that only point to a retained message, and the others.
+    pointer_bytes: usize,
+    message_bytes: usize,
 }
 
 impl Queue {
     /// Returns whether there was room. A queue may hold a quarter of what is left of the share, so that however many
     /// subscribers stall, some remains for those that keep up.
     pub(super) fn push(&mut self, content: Content, terms: Terms, share: &Share, shelf: Shelf) -> bool {
-        let bytes = cost(&content, &terms, shelf);
-        let allowed_bytes = match content {
-            Content::Message(_) => share.free_bytes() / 4,
-            _ => share.free_bytes(),
+        let may_grow = match content {
+            Content::Retained(_) => self.pointer_bytes <= share.free_bytes(),
+            _ => self.message_bytes <= share.free_bytes() / 4,
         };
-        let Some(memory) = share.take(bytes).filter(|_| self.bytes <= allowed_bytes) else { return false };
+        let Some(memory) = share.take(cost(&content, &terms, shelf)).filter(|_| may_grow) else {
+            return false;
+        };
         let entry = Entry { number: self.next_number, terms, content, may_have_been_sent: false, memory };
         entry.save(shelf);
         self.add(entry);
@@ -147,7 +150,8 @@ impl Queue {
             if entry.terms.qos > 0 && matches!(entry.content, Content::Retained(_)) {
                 let content = Content::Message(kept.clone());
                 let Some(memory) = shares.queues.take(cost(&content, &entry.terms, shelf)) else { break };
-                self.bytes += memory.bytes() - entry.memory.bytes();
+                self.pointer_bytes -= entry.memory.bytes();
+                self.message_bytes += memory.bytes();
                 (entry.content, entry.memory) = (content, memory);
                 entry.save(shelf);
                 must_save = true;
@@ -200,9 +204,17 @@ impl Queue {
         self.entries.iter().take_while(|entry| entry.may_have_been_sent).position(|entry| entry.id() == id)
     }
 
+    fn tally(&mut self, entry: &Entry) -> &mut usize {
+        if matches!(entry.content, Content::Retained(_)) {
+            &mut self.pointer_bytes
+        } else {
+            &mut self.message_bytes
+        }
+    }
+
     fn add(&mut self, entry: Entry) {
         self.next_number = entry.number + u64::from(entry.terms.qos > 0);
-        self.bytes += entry.memory.bytes();
+        *self.tally(&entry) += entry.memory.bytes();
         self.entries.push_back(entry);
     }
 
@@ -212,7 +224,7 @@ impl Queue {
         if entry.terms.qos > 0 {
             shelf.delete(Kind::Queued, &entry.number.to_be_bytes());
         }
-        self.bytes -= entry.memory.bytes();
+        *self.tally(&entry) -= entry.memory.bytes();
         self.in_flight -= usize::from(index < self.in_flight);
         if self.entries.len() <= self.entries.capacity() / 4 {
             self.entries.shrink_to_fit();
