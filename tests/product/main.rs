@@ -9,6 +9,7 @@ mod kafka_api;
 mod lifecycle;
 mod lines;
 mod routes;
+mod security;
 mod settings;
 mod storage;
 mod uplink;

@@ -67,7 +67,7 @@ struct Reset {
 
 /// Runs `dormouse groups`.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let text = smol::block_on(act(&args.broker.client(), &args.action, args.json))?;
+    let text = smol::block_on(act(&args.broker.client()?, &args.action, args.json))?;
     ignore_closed_pipe(writeln!(io::stdout(), "{text}").map_err(Into::into))
 }
 

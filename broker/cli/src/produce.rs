@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         (None, None) => Recipe::AsItIs,
     };
     smol::block_on(async {
-        let writer = Writer::open(args.broker.client(), &args.topic).await?;
+        let writer = Writer::open(args.broker.client()?, &args.topic).await?;
         Import { recipe, writer, refused_lines: 0 }.run(&read_standard_input()).await
     })
 }

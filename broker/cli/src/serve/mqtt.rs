@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use dormouse_bridge::mqtt::{Mqtt, Rules};
 use dormouse_net::Listener;
-use dormouse_net::tls::ServerTls;
+use dormouse_net::tls::{ClientCertificates, ServerTls};
 use dormouse_node::Node;
 use smol::LocalExecutor;
 
@@ -21,6 +21,9 @@ pub struct Settings {
     /// The address for MQTT clients, such as 0.0.0.0:1883, or off
     #[arg(long, env = "DORMOUSE_MQTT_LISTEN", value_name = "HOST:PORT", default_value = "off", value_parser = address_or_off)]
     mqtt_listen: AddressOrOff,
+    /// The address for MQTT clients that speak TLS, such as 0.0.0.0:8883, or off
+    #[arg(long, env = "DORMOUSE_MQTT_TLS_LISTEN", value_name = "HOST:PORT", default_value = "off", value_parser = address_or_off)]
+    mqtt_tls_listen: AddressOrOff,
     /// Make MQTT clients log in even on loopback, or with --allow-anonymous
     #[arg(long, env = "DORMOUSE_MQTT_LOGIN", value_parser = BoolishValueParser::new())]
     mqtt_login: bool,
@@ -48,6 +51,11 @@ pub fn plan(args: &Args) -> Result<Plan> {
     if let Some(address) = args.mqtt.mqtt_listen.0 {
         listen(address, "--mqtt-listen", None);
     }
+    if let Some(address) = args.mqtt.mqtt_tls_listen.0 {
+        let authorities = args.protection.tls_client_ca.clone();
+        let clients = authorities.map_or(ClientCertificates::NotAsked, ClientCertificates::Optional);
+        listen(address, "--mqtt-tls-listen", Some(args.protection.server_tls(clients)?));
+    }
     ensure!(
         !listeners.is_empty() || args.tables.mqtt_rule.is_empty() && !args.mqtt.mqtt_login,
         "[[mqtt-rule]] and --mqtt-login do nothing without --mqtt-listen or --mqtt-tls-listen"
@@ -56,6 +64,11 @@ pub fn plan(args: &Args) -> Result<Plan> {
 }
 
 impl Plan {
+    /// What SIGHUP reloads.
+    pub fn tls(&self) -> impl Iterator<Item = ServerTls> {
+        self.listeners.iter().filter_map(|planned| planned.tls.clone())
+    }
+
     /// `None` if MQTT is off.
     pub fn start(
         self,
