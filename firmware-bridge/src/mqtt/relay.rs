@@ -25,7 +25,7 @@ use super::packet::Connect;
 use super::saved::encode;
 use crate::device::take_room;
 
-/// It names the format of [`Push`].
+/// The server lets only nodes ask about it. It names the format of [`Push`].
 const SUBJECT: &str = "mqtt-relay-1";
 /// The most in one push, and in an inbox.
 const PUSH_BYTES: usize = 4 << 10;
@@ -35,6 +35,8 @@ const TUNNEL_BYTES: usize = 2 * PUSH_BYTES + 2048;
 const RETRY: Duration = Duration::from_millis(5);
 /// How often each end asks whether the other is still there.
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+
+const PROBE: Push = Push::Bytes { offset: 0, bytes: &[] };
 
 #[derive(Serialize, Deserialize)]
 enum Push<'a> {
@@ -77,10 +79,7 @@ pub(super) struct Tunnel {
 impl Mqtt {
     pub(super) fn answer_relays(&self) -> Answering {
         let mqtt = self.clone();
-        self.0.node.answer(SUBJECT, async move |question| match question.is_local {
-            true => mqtt.take_push(&question.body).await,
-            false => Err("only a node of the cluster may relay clients".into()),
-        })
+        self.0.node.answer(SUBJECT, async move |question| mqtt.take_push(&question.body).await)
     }
 
     /// `None` unless another node is the coordinator, and takes the client.
@@ -138,6 +137,10 @@ impl Mqtt {
                 let tunnel = Tunnel::new(self, id, NodeId(from)).ok_or("the memory budget has no room")?;
                 let (mqtt, inbox) = (self.clone(), tunnel.inbox.clone());
                 let serve = async move {
+                    // Only a node of this cluster can have the other end.
+                    if tunnel.peer == mqtt.0.node.id() || tunnel.push(&PROBE).await.is_err() {
+                        return;
+                    }
                     let greeted = Greeted { connect, principal, rest: Vec::new() };
                     let opened =
                         Box::pin(Connection::open(broker, Pipe::Tunnel(tunnel.into()), greeted)).await;
@@ -174,7 +177,7 @@ impl Mqtt {
     async fn probe(&self, id: u64, peer: NodeId) {
         loop {
             Timer::after(PROBE_INTERVAL).await;
-            if self.push(id, peer, &Push::Bytes { offset: 0, bytes: &[] }).await.is_err() {
+            if self.push(id, peer, &PROBE).await.is_err() {
                 return;
             }
         }
