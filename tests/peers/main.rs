@@ -6,6 +6,7 @@ mod differential;
 mod faults;
 mod lifecycle;
 mod main_job;
+mod mqtt;
 mod tools;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");
