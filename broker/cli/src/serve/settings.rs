@@ -76,6 +76,8 @@ pub struct Args {
     upstream_credentials: UpstreamCredentials,
     #[command(flatten)]
     pub protection: Protection,
+    #[command(flatten)]
+    pub mqtt: super::mqtt::Settings,
     #[arg(skip)]
     pub tables: Tables,
 }
@@ -184,7 +186,7 @@ pub(super) fn listen_address(text: &str) -> Result<SocketAddr> {
     text.trim().to_socket_addrs().context(expected)?.min_by_key(SocketAddr::is_ipv6).context(expected)
 }
 
-fn address_or_off(text: &str) -> Result<AddressOrOff> {
+pub(super) fn address_or_off(text: &str) -> Result<AddressOrOff> {
     Ok(AddressOrOff(if text.trim().eq_ignore_ascii_case("off") { None } else { Some(listen_address(text)?) }))
 }
 
