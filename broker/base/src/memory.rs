@@ -19,6 +19,7 @@ pub struct Memory {
     pub storage_bytes: usize,
     requests: Lanes,
     payloads: Lanes,
+    peers: Lanes,
 }
 
 /// A pool with a lane for small takers, which keeps sensors moving while large transfers queue.
@@ -47,6 +48,7 @@ impl Memory {
             storage_bytes: share(14),
             requests: lanes(4),
             payloads: lanes(7),
+            peers: lanes(3),
         }
     }
 
@@ -59,6 +61,12 @@ impl Memory {
     /// [request's](Self::for_request) grant may be held while waiting, so the two pools cannot deadlock.
     pub async fn for_payload(&self, bytes: usize) -> Grant {
         self.payloads.take(bytes).await
+    }
+
+    /// Waits for room for another node's request. Clients' pools cannot serve, since those who hold them may be
+    /// waiting for that very node.
+    pub async fn for_peer(&self, bytes: usize) -> Grant {
+        self.peers.take(bytes).await
     }
 
     /// How large a payload could be had without waiting.

@@ -2,6 +2,7 @@
 
 mod certificate;
 mod check;
+mod cluster;
 mod consume;
 mod credentials;
 mod devices;
@@ -34,6 +35,8 @@ enum Command {
     Topics(topics::Args),
     /// List, describe, reset and delete consumer groups
     Groups(groups::Args),
+    /// Show a cluster's nodes, add and remove them, and spread the load
+    Cluster(cluster::Args),
     /// Manage devices' keys, and see when each was last heard
     Devices(devices::Args),
     /// Manage who may log in, and what each may do
@@ -64,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
         Command::Groups(args) => groups::run(args),
+        Command::Cluster(args) => cluster::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Users(args) => users::run(args),
         Command::Certificate(args) => certificate::run(args),

@@ -150,7 +150,9 @@ pub fn explain_connection(error: Error) -> anyhow::Error {
         Error::Unreachable { .. } => {
             anyhow!("{error}; start a broker with `dormouse serve`, or name one with --broker HOST:PORT")
         }
-        Error::Disconnected { .. } => anyhow!("{error}; if it demands a login, give --user"),
+        Error::Disconnected { .. } => anyhow!(
+            "{error}; if it demands a login, give --user, and if it has peers, see `dormouse cluster status`"
+        ),
         Error::Malformed { .. } => anyhow!("{error}; check the port in --broker"),
         _ => error.into(),
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use dormouse_node::{Config, Node};
-use dormouse_storage::{Disk, Folder, is_ours};
+use dormouse_storage::{Disk, Folder, Overlay, is_ours};
 use smol::LocalExecutor;
 
 /// The arguments of `dormouse reset`.
@@ -47,7 +47,12 @@ pub fn run(Args { data_dir, force }: Args) -> Result<()> {
 fn undelivered_records(folder: Arc<Folder>) -> Result<i64> {
     let executor = LocalExecutor::new();
     smol::block_on(executor.run(async {
-        let node = Node::open(folder, Config { mirrored: true, ..Config::default() }, &executor).await?;
+        let node = Node::open(
+            Arc::new(Overlay::new(folder)?),
+            Config { mirrored: true, salvage: true, ..Config::default() },
+            &executor,
+        )
+        .await?;
         let records = dormouse_uplink::undelivered_records(&node).await;
         node.stop().await?;
         Ok(records?)

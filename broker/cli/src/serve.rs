@@ -4,6 +4,7 @@ mod lines;
 mod listeners;
 mod mqtt;
 mod parts;
+mod peers;
 mod reload;
 mod resident;
 mod settings;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_signal::{Signal, Signals};
-use dormouse_base::{Clock, Memory};
+use dormouse_base::Memory;
 use dormouse_bridge::{Admission, Network};
 use dormouse_node::{Config, Node};
 use dormouse_storage::{Folder, Limits};
@@ -44,6 +45,7 @@ pub fn run(args: Args) -> Result<()> {
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
     dormouse_uplink::check(&routes, &Memory::new(args.memory))?;
+    peers::plan(&args, listeners[0].tls.is_some())?;
     lines::sources(&args)?;
     mqtt::plan(&args)?;
     if args.check {
@@ -77,6 +79,7 @@ async fn serve(
     let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
     let (line_sources, mqtt) = (lines::sources(&args)?, mqtt::plan(&args)?);
     reloading.listeners.extend(mqtt.tls());
+    let cluster = peers::plan(&args, listeners[0].tls.is_some())?;
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
@@ -85,7 +88,7 @@ async fn serve(
         gateway_name: args.gateway_name,
         mirrored: !routes.is_empty(),
         board: args.board_id.or_else(uplink::board_serial),
-        clock: Clock::default(),
+        ..cluster
     };
     let opened = async { Node::open(Arc::new(folder), config, executor).await.map(Some) };
     let opened = opened.or(async { Ok(signals.next().await.and(None)) }).await;
@@ -104,8 +107,8 @@ async fn serve(
     });
     lines::start(&node, line_sources, executor, &mut parts)?;
     let mqtt = mqtt.start(&node, executor, &mut parts)?;
-    let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
-    let _users = node.answer_for_users();
+    uplink::start(&node, routes, args.status_interval.0, &mut parts).await;
+    let _answering = [dormouse_status::answer(&node), node.answer_for_users(), crate::cluster::answer(&node)];
     let kafka = listeners::announce(&node, listeners, kafka).await?;
     let (server_node, server_executor, watched) = (node.clone(), executor.clone(), node.clone());
     parts.start("the Kafka listener failed", async move {

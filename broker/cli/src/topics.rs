@@ -33,6 +33,9 @@ enum Action {
         /// How many partitions it has [default: the broker's]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
         partitions: Option<i32>,
+        /// How many nodes store each [default: 3, or as many as there are]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+        replication_factor: Option<i16>,
         /// One of its settings, such as retention.ms=86400000 or cleanup.policy=compact
         #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
         config: Vec<(String, String)>,
@@ -81,9 +84,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 async fn act(client: &Client, action: Action, out: &mut impl Write) -> anyhow::Result<()> {
     match action {
         Action::List { json } => list(client, json, out).await?,
-        Action::Create { topic, partitions, config } => {
+        Action::Create { topic, partitions, replication_factor, config } => {
             let settings: Vec<_> = config.iter().map(|(name, value)| (&**name, &**value)).collect();
-            let new = NewTopic { name: &topic, partitions, settings: &settings };
+            let new = NewTopic { name: &topic, partitions, replication_factor, settings: &settings };
             client.create_topic(&new).await.map_err(|error| explain(error, &topic))?;
             // Kafka answers before its brokers know the topic, which the next command may need.
             let count = open_topic(client, &topic, true).await?.partitions.len();

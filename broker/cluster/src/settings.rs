@@ -47,8 +47,7 @@ pub struct Setting {
     pub name: &'static str,
     /// The name of Kafka's broker setting that holds its default, or empty.
     pub broker_name: &'static str,
-    /// Its value unless one is given.
-    pub default: &'static str,
+    default: &'static str,
     /// What it may be.
     pub values: Values,
 }
@@ -87,11 +86,16 @@ const SETTINGS: &[Setting] = &[
     fixed("unclean.leader.election.enable", "unclean.leader.election.enable", &["false"]),
     // An uplink asks for this, since Kafka's retention goes by timestamps and can delete a backlog as it arrives.
     fixed("retention.counts.from", "", &["arrival"]),
-    // Unless it is given, it is a majority of the replicas.
     setting(MIN_IN_SYNC, MIN_IN_SYNC, "1", Between(1, crate::MAX_NODES as i64)),
 ];
 
 impl Setting {
+    /// Its value for a topic with `factor` replicas, unless one is given.
+    pub fn default_for(&self, factor: usize) -> &'static str {
+        let majority = ["1", "2", "3", "4"].get(factor / 2).filter(|_| self.name == MIN_IN_SYNC);
+        majority.unwrap_or(&self.default)
+    }
+
     /// The setting of this name, if topics have it.
     pub fn named(name: &str) -> Result<&'static Self, Refusal> {
         SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| {

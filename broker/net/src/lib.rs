@@ -19,6 +19,8 @@ pub use socket::Socket;
 
 /// The API key, ours alone, by which a Dormouse is asked something. A broker that offers it is a Dormouse.
 pub const QUESTION_KEY: i16 = 25_700;
+/// The version of that request in which the nodes of a cluster call one another.
+pub const PEER_VERSION: i16 = 1;
 
 /// The tagged field, ours alone, by which DeleteTopics and DeleteRecords delete even records that are owed upstream.
 pub const FORCE_TAG: i32 = 10_000;

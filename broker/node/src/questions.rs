@@ -54,19 +54,27 @@ impl Node {
         Answering { node: self.clone(), subject }
     }
 
-    /// Puts a question to the part that answers `subject`. `None` if no such part is running.
+    /// Puts a question to the part that answers `subject`: here, or else on the coordinator.
+    /// `None` if no such part is running.
     pub async fn ask(&self, subject: &str, question: Question) -> Option<Answer> {
+        let is_here = self.0.handlers.0.borrow().contains_key(subject);
+        match self.coordinator().filter(|&node| !is_here && node != self.id()) {
+            Some(coordinator) => Box::pin(self.ask_peer(coordinator, subject, question)).await,
+            None => self.ask_here(subject, question).await,
+        }
+    }
+
+    pub(crate) async fn ask_here(&self, subject: &str, question: Question) -> Option<Answer> {
         let handler = self.0.handlers.0.borrow().get(subject).cloned()?;
         Some(handler(question).await)
     }
-}
 
-impl Node {
     /// Puts a question to another node of the cluster, or to this one.
     pub async fn ask_node(&self, node: NodeId, subject: &str, body: Vec<u8>) -> Answer {
+        let question = Question { body, is_local: true };
         let answer = match node == self.id() {
-            true => self.ask(subject, Question { body, is_local: true }).await,
-            false => self.ask_peer(node, subject, body).await,
+            true => self.ask_here(subject, question).await,
+            false => Box::pin(self.ask_peer(node, subject, question)).await,
         };
         answer.unwrap_or_else(|| Err(format!("node {node} does not answer for {subject} now")))
     }

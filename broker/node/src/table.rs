@@ -3,7 +3,7 @@
 //! A table is either the coordinator's own, which changes as it is written, or shared, in which case every node that
 //! has it open follows its log.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
@@ -44,7 +44,6 @@ struct Table {
     memory: RefCell<Grant>,
     /// Keeps writes out of a rewrite.
     turn: Mutex<()>,
-    changes: Cell<u32>,
     changed: Event,
 }
 
@@ -105,11 +104,6 @@ impl StateTable {
     /// Completes when an entry changes, whichever node changed it.
     pub fn changed(&self) -> EventListener {
         self.table.changed.listen()
-    }
-
-    /// Differs once an entry has changed.
-    pub fn changes(&self) -> u32 {
-        self.table.changes.get()
     }
 
     /// The value last written for `key`. It is durable once that write has returned.
@@ -173,7 +167,6 @@ impl Table {
             contents: RefCell::default(),
             memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
             turn: Mutex::new(()),
-            changes: Cell::new(0),
             changed: Event::new(),
         });
         table.reload().await?;
@@ -320,7 +313,6 @@ impl Table {
     }
 
     fn note_change(&self) {
-        self.changes.update(|count| count.wrapping_add(1));
         self.changed.notify(usize::MAX);
     }
 }

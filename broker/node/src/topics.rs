@@ -35,6 +35,11 @@ impl Node {
         Ok(self.0.metadata.borrow().check_new_topic(name, partition_count)?)
     }
 
+    /// How many replicas a topic gets unless its creator says.
+    pub fn default_factor(&self) -> usize {
+        self.0.metadata.borrow().default_factor()
+    }
+
     /// Checks that new partitions could be replicated so, and says how many replicas each would have.
     pub fn check_placement(&self, partition_count: usize, replicas: &Replicas) -> Result<usize, Error> {
         Ok(self.0.metadata.borrow().place(partition_count, replicas)?.first().map_or(0, Vec::len))

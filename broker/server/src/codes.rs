@@ -28,6 +28,11 @@ impl Denial {
         Self::new(Code::InvalidRequest, reason)
     }
 
+    /// For a change of the metadata, which may yet be made if the controller has not answered.
+    pub(crate) fn of_change(error: Error) -> Self {
+        if error.is_retriable() { Self::new(Code::RequestTimedOut, error.to_string()) } else { error.into() }
+    }
+
     pub(crate) fn message(&self) -> Option<StrBytes> {
         Some(StrBytes::from_string(self.reason.clone().into_owned()))
     }
@@ -43,7 +48,16 @@ impl From<Error> for Denial {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Deleted | Error::Refused(Refusal::Unknown) => Code::UnknownTopicOrPartition,
-            Error::NotLeader | Error::Stopped | Error::Refused(Refusal::Stale) => Code::NotLeaderOrFollower,
+            Error::NotLeader
+            | Error::OutOfTouch
+            | Error::Stopped
+            | Error::Consensus(_)
+            | Error::Refused(Refusal::Stale) => Code::NotLeaderOrFollower,
+            Error::TooFewReplicas { is_stored: false } => Code::NotEnoughReplicas,
+            Error::TooFewReplicas { is_stored: true } => Code::NotEnoughReplicasAfterAppend,
+            Error::Refused(Refusal::Factor { .. }) => Code::InvalidReplicationFactor,
+            Error::Refused(Refusal::Assignment(_)) => Code::InvalidReplicaAssignment,
+            Error::Refused(Refusal::Node(_)) => Code::InvalidRequest,
             Error::OffsetOutOfRange => Code::OffsetOutOfRange,
             Error::OutOfOrder => Code::OutOfOrderSequenceNumber,
             Error::StaleProducerEpoch => Code::InvalidProducerEpoch,

@@ -64,7 +64,7 @@ pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, options:
         reader: Cell::new(None),
     };
     match connection.read_requests().or(connection.answer_produced()).or(connection.watch_user()).await {
-        Ok(()) => {}
+        Ok(()) | Err(Fault::OutOfTouch) => {}
         Err(Fault::Io(error))
             if matches!(
                 error.kind(),
@@ -85,6 +85,13 @@ impl Connection {
         let mut count = 0_u32;
         while input.next_request().await? {
             let head = Head::read(&mut input).await?;
+            if head.is_from_peer() {
+                self.wait_for_answers(0).await;
+                Box::pin(api::peer::answer(self, head, &mut input)).await?;
+                continue;
+            } else if !self.node.is_serving() && !head.is_always_served() {
+                return Err(Fault::OutOfTouch);
+            }
             let allowance_bytes = head.allowance_bytes(input.left_bytes())?;
             self.wait_for_answers(if head.key == Some(ApiKey::Produce) { MAX_UNANSWERED - 1 } else { 0 })
                 .await;

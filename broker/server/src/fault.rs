@@ -25,6 +25,11 @@ pub(crate) enum Fault {
     StrangerSize { size: usize, limit: usize },
     #[error("its login failed: {0}")]
     Login(String),
+    #[error("it sent what only a node of the cluster may; do all nodes have the same --cluster-secret-file?")]
+    NotAPeer,
+    /// Closing the connection is what sends a client to another node.
+    #[error("this node is out of touch with its cluster")]
+    OutOfTouch,
     #[error("it stalled in the middle of a request or a response")]
     Stalled,
     #[error("records that it sent with acks=0 were refused")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use dormouse_base::{UNSET_CLOCK_HEADER, throttled};
 use dormouse_node::{Error, Node, Refusal, TopicSettings};
 use dormouse_records::{BatchBuilder, Codec};
-use dormouse_uplink::{Monitor, STATUS_TOPIC};
+use dormouse_uplink::STATUS_TOPIC;
 use smol::Timer;
 
 use crate::Snapshot;
@@ -21,24 +21,25 @@ struct Gist {
     dropped_records: u64,
     dead_letters: i64,
     clock_set: bool,
+    cluster_problems: Vec<String>,
     /// Each route's kept records, marked batches and number of problems.
     routes: Vec<(i64, u64, usize)>,
 }
 
 /// Writes a snapshot every `interval` in which there was other traffic or news.
-pub async fn send_regularly(node: Node, uplink: Monitor, interval: Duration) -> Infallible {
+pub async fn send_regularly(node: Node, interval: Duration) -> Infallible {
     let mut last = None;
     Timer::after(interval.min(FIRST_WAIT)).await;
     loop {
-        if let Err(error) = send(&node, &uplink, &mut last).await {
+        if let Err(error) = send(&node, &mut last).await {
             throttled!(Warn, "cannot write to the topic {STATUS_TOPIC:?}: {error}");
         }
         Timer::after(interval).await;
     }
 }
 
-async fn send(node: &Node, uplink: &Monitor, last: &mut Option<Gist>) -> Result<(), Error> {
-    let snapshot = Snapshot::take(node, Some(uplink)).await?;
+async fn send(node: &Node, last: &mut Option<Gist>) -> Result<(), Error> {
+    let snapshot = Snapshot::take(node).await?;
     let topics = node.topics();
     let partitions =
         topics.iter().filter(|topic| topic.name() != STATUS_TOPIC).flat_map(|topic| topic.partitions());
@@ -47,6 +48,7 @@ async fn send(node: &Node, uplink: &Monitor, last: &mut Option<Gist>) -> Result<
         dropped_records: snapshot.dropped_records,
         dead_letters: snapshot.dead_letters,
         clock_set: snapshot.clock_set,
+        cluster_problems: snapshot.cluster_problems.clone(),
         routes: snapshot
             .routes
             .iter()

@@ -3,7 +3,7 @@
 mod beacon;
 mod text;
 
-use dormouse_node::{Answering, Error, Node};
+use dormouse_node::{Answering, DeadLetters, Error, Node, Question};
 use dormouse_server::{GroupLag, group_lags};
 use dormouse_uplink::{Monitor, RouteReport};
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ pub use crate::beacon::send_regularly;
 
 /// The subject under which a gateway gives its [`Snapshot`] as JSON.
 pub const SUBJECT: &str = "status";
+const ROUTES_SUBJECT: &str = "routes-1";
 
 /// A gateway's health. Its JSON may gain fields, and never loses any.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,16 +41,27 @@ pub struct Snapshot {
     pub groups: Vec<GroupLag>,
     /// The uplink's routes.
     pub routes: Vec<RouteReport>,
+    /// Whether there is an uplink. If so, `routes` is empty only while no node runs it.
+    pub has_uplink: bool,
+    /// How many nodes the cluster has.
+    pub nodes: usize,
+    /// What keeps it from being whole.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cluster_problems: Vec<String>,
 }
 
 impl Snapshot {
-    /// Looks at `node`, and its uplink if it has one.
-    pub async fn take(node: &Node, uplink: Option<&Monitor>) -> Result<Self, Error> {
-        let routes = match uplink {
-            Some(uplink) => uplink.routes().await,
-            None => Vec::new(),
+    /// Looks at `node`, and at the uplink wherever that runs.
+    pub async fn take(node: &Node) -> Result<Self, Error> {
+        let routes = node.ask(ROUTES_SUBJECT, Question { body: Vec::new(), is_local: false }).await;
+        let routes = routes.and_then(|routes| serde_json::from_slice(&routes.ok()?).ok()).unwrap_or_default();
+        let letters = match node.dead_letters().await {
+            Err(error) if error.is_retriable() => {
+                DeadLetters { share_bytes: u64::MAX, ..DeadLetters::default() }
+            }
+            letters => letters?,
         };
-        let (letters, disk, now) = (node.dead_letters().await?, node.disk_health(), node.clock().now());
+        let (disk, now, cluster) = (node.disk_health(), node.clock().now(), node.cluster_report());
         Ok(Self {
             gateway: node.gateway_name(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -62,6 +74,9 @@ impl Snapshot {
             dead_letters_full: letters.bytes >= letters.share_bytes,
             groups: Vec::new(),
             routes,
+            has_uplink: node.is_mirrored(),
+            nodes: cluster.nodes.len(),
+            cluster_problems: cluster.problems(),
         })
     }
 
@@ -71,15 +86,22 @@ impl Snapshot {
 }
 
 /// Answers `dormouse status`.
-pub fn answer(node: &Node, uplink: Option<Monitor>) -> Answering {
+pub fn answer(node: &Node) -> Answering {
     // A snapshot reads a batch from each backlog, so only one is taken at a time.
     let (subject, turn) = (node.clone(), smol::lock::Mutex::new(()));
     node.answer(SUBJECT, async move |_| {
         let _turn = turn.lock().await;
         let groups = group_lags(&subject).await.unwrap_or_default();
-        Snapshot::take(&subject, uplink.as_ref())
+        Snapshot::take(&subject)
             .await
             .map(|it| Snapshot { groups, ..it }.to_json())
             .map_err(|error| error.to_string())
+    })
+}
+
+/// Reports on the routes to whichever node takes a snapshot.
+pub fn answer_for_uplink(node: &Node, uplink: Monitor) -> Answering {
+    node.answer(ROUTES_SUBJECT, async move |_| {
+        serde_json::to_vec(&uplink.routes().await).map_err(|it| it.to_string())
     })
 }

@@ -13,6 +13,11 @@ impl Display for Snapshot {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         writeln!(f, "Gateway {:?}, Dormouse {}", self.gateway, self.version.escape_debug())?;
         row(f, "clock", if self.clock_set { "set" } else { "not set since the machine booted" })?;
+        if !self.cluster_problems.is_empty() {
+            row(f, "cluster", self.cluster_problems.join("; "))?;
+        } else if self.nodes > 1 {
+            row(f, "cluster", format_args!("{} nodes, all in sync", self.nodes))?;
+        }
         row(f, "disk", format_args!("{} of {}", size(self.disk_used_bytes), size(self.disk_budget_bytes)))?;
         if self.dropped_records > 0 {
             row(f, "dropped", format_args!("{} records, for a full disk", self.dropped_records))?;
@@ -24,7 +29,11 @@ impl Display for Snapshot {
             row(f, "group", format_args!("{group:?}: {members} member{plural}, {lag} records behind"))?;
         }
         if self.routes.is_empty() {
-            row(f, "uplink", "none")?;
+            row(
+                f,
+                "uplink",
+                if self.has_uplink { "not running until there is a coordinator" } else { "none" },
+            )?;
         }
         self.routes.iter().try_for_each(|report| route(f, report))
     }

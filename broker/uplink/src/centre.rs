@@ -334,8 +334,12 @@ impl Wanted {
             return None;
         }
         if error.code() == Some(ResponseError::UnknownTopicOrPartition) {
-            let topic =
-                NewTopic { name, partitions: Some(self.partitions as i32), settings: &TOPIC_SETTINGS };
+            let topic = NewTopic {
+                name,
+                partitions: Some(self.partitions as i32),
+                replication_factor: None,
+                settings: &TOPIC_SETTINGS,
+            };
             match client.create_topic(&topic).await {
                 Ok(()) => info!("created topic {name:?} at the centre"),
                 // Another gateway was first, or the metadata lags.

@@ -1,7 +1,8 @@
 //! Repairs the times that the gateway stamped before its clock was set.
 //!
 //! Such a record says when the clock took the machine to have booted. Once the clock is set, the true time
-//! of that boot is stored, once and for good, under `clock` in the `uplink` table.
+//! of that boot is stored, once and for good, under `clock` in the `uplink` table. In a cluster, the
+//! coordinator asks each node for its own.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_base::{Clock, Guess, Offset, UNSET_CLOCK_HEADER, throttled};
-use dormouse_node::StateTable;
+use dormouse_node::{Answering, Node, StateTable};
 use dormouse_records::{Batch, Record};
 use serde::{Deserialize, Serialize};
 use smol::Timer;
@@ -18,6 +19,7 @@ use smol::lock::Mutex;
 use crate::position::{Unreadable, decode, encode};
 
 const KEY: &[u8] = b"clock";
+const SUBJECT: &str = "clock-1";
 const MAX_BOOTS: usize = 512;
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -40,7 +42,7 @@ impl Corrections {
     }
 
     fn has(&self, boot: u32) -> bool {
-        self.boots.last().is_some_and(|(last, _)| *last == boot)
+        self.boots.iter().any(|&(known, _)| known == boot)
     }
 
     fn with(&self, truth: Guess) -> Self {
@@ -81,9 +83,13 @@ impl Timekeeper {
 
     /// The durable corrections, with this boot's if the clock has been set.
     pub async fn corrections(&self, table: &StateTable) -> Arc<Corrections> {
+        self.store(self.clock.truth(), table).await
+    }
+
+    async fn store(&self, truth: Option<Guess>, table: &StateTable) -> Arc<Corrections> {
         let _turn = self.turn.lock().await;
         let known = self.durable.borrow().clone();
-        if let Some(truth) = self.clock.truth().filter(|truth| !known.has(truth.boot)) {
+        if let Some(truth) = truth.filter(|truth| !known.has(truth.boot)) {
             let corrections = known.with(truth);
             match table.write([(KEY.to_vec(), Some(encode(&corrections)))]).await {
                 Ok(()) => _ = self.durable.replace(Arc::new(corrections)),
@@ -100,13 +106,26 @@ impl Timekeeper {
     }
 
     /// Stores this boot's correction as soon as there is one, even if no link is up by the next power cut.
-    pub async fn watch(&self, table: &StateTable) -> Infallible {
+    pub async fn watch(&self, node: &Node, table: &StateTable) -> Infallible {
         loop {
-            let corrections = self.corrections(table).await;
-            if self.clock.truth().is_some_and(|truth| corrections.has(truth.boot)) {
-                return std::future::pending().await;
+            let (corrections, nodes) = (self.corrections(table).await, node.brokers());
+            if nodes.len() == 1 && self.clock.truth().is_some_and(|truth| corrections.has(truth.boot)) {
+                node.topics_changed().await;
+                continue;
+            }
+            for (other, _) in nodes.into_iter().filter(|&(id, _)| id != node.id()) {
+                let answer = node.ask_node(other, SUBJECT, Vec::new()).await;
+                self.store(answer.ok().and_then(|truth| Guess::parse(&truth)), table).await;
             }
             Timer::after(POLL_INTERVAL).await;
         }
     }
+}
+
+/// Tells the coordinator when this node really booted, once it knows.
+pub fn answer(node: &Node) -> Answering {
+    let clock = node.clock().clone();
+    node.answer(SUBJECT, async move |_| {
+        Ok(clock.truth().map(|truth| truth.to_string()).unwrap_or_default().into())
+    })
 }

@@ -97,12 +97,15 @@ pub async fn undelivered_records(node: &Node) -> Result<i64, Error> {
     Ok(records)
 }
 
-fn reserve_disk(node: &Node, routes: Vec<Rc<RouteSettings>>) {
+/// Readies a node for the routes, whether or not it is the one that runs them. Keep the result.
+pub fn prepare(node: &Node, routes: &[RouteSettings]) -> Answering {
+    let routes = routes.to_vec();
     let is_wanted = routes.iter().any(|route| !route.priority.is_empty());
     let bytes = if is_wanted { node.disk_health().budget_bytes / RESERVE_DIVISOR } else { 0 };
     node.reserve_disk(bytes, move |topic| {
         routes.iter().any(|route| route.has_priority(topic) && route.carries(topic))
     });
+    corrections::answer(node)
 }
 
 /// What the routes share.
@@ -166,7 +169,6 @@ impl Uplink {
             });
             inboxes.push(inbox);
         }
-        reserve_disk(&node, fronts.iter().map(|front| front.settings.clone()).collect());
         let shared = Rc::new(Shared {
             node: node.clone(),
             table,
@@ -196,7 +198,7 @@ impl Uplink {
     /// Mirrors for as long as it is polled. It is safe to drop at any moment.
     pub async fn run(self) -> Result<Infallible, Error> {
         let Self { shared, routes, _answering } = self;
-        let clock = shared.timekeeper.watch(&shared.table).map(Ok).boxed_local();
+        let clock = shared.timekeeper.watch(&shared.node, &shared.table).map(Ok).boxed_local();
         select_all(routes.into_iter().map(|route| route.run().boxed_local()).chain([clock])).await.0
     }
 }

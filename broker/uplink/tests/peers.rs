@@ -122,7 +122,15 @@ impl Site<'_> {
     }
 
     async fn create_at_centre(&self, name: &str, partitions: i32, settings: &[(&'static str, &'static str)]) {
-        self.admin().create_topic(&NewTopic { name, partitions: Some(partitions), settings }).await.unwrap();
+        self.admin()
+            .create_topic(&NewTopic {
+                name,
+                partitions: Some(partitions),
+                replication_factor: None,
+                settings,
+            })
+            .await
+            .unwrap();
     }
 }
 

@@ -111,6 +111,7 @@ impl Keys {
     }
 
     async fn table_if_any(&self) -> Result<Option<&StateTable>, Error> {
+        self.node.check_serving()?;
         if self.node.has_table(TABLE) { self.table().await.map(Some) } else { Ok(None) }
     }
 

@@ -52,6 +52,10 @@ impl Ledger {
         if !tickets.names_this_cluster(&presented) {
             return Ok(Err(Unknown::Cluster));
         }
+        if node.topic(hello.topic).is_none() {
+            // Another node may have made it a moment ago.
+            node.refresh().await?;
+        }
         let producer = tickets::producer(&presented);
         let partition = node
             .topic(hello.topic)
@@ -114,7 +118,12 @@ impl Ledger {
         };
         let (first, end) = (self.written, self.written + batch.record_count() as u32);
         let producer = Producer { id: self.producer(), epoch: 0, base_sequence: first as i32 };
-        match node.append_ascending(&partition, batch.finish(Codec::None, Some(producer))).await {
+        let batch = batch.finish(Codec::None, Some(producer));
+        let appended = match self.unflushed.as_ref().filter(|(last, _)| *last == destination) {
+            Some((_, pending)) => pending.append_next(batch).await,
+            None => node.append_ascending(&partition, batch).await,
+        };
+        match appended {
             Ok(pending) => (self.written, self.unflushed) = (end, Some((destination, pending))),
             Err(Error::OutOfOrder) => {
                 Box::pin(self.catch_up(node)).await?;

@@ -32,19 +32,11 @@ pub(super) struct Tickets {
 impl Tickets {
     /// Reads the secret, or else makes it and waits for its flush.
     pub(super) async fn open(node: &Node) -> Result<Self, Error> {
-        let (table, cluster_id) = (node.table(TABLE).await?, node.cluster_id());
-        let secret: KeyBytes = match table.get(cluster_id.as_bytes()) {
-            Some(value) => value
-                .strip_prefix(&[VERSION])
-                .and_then(|secret| secret.try_into().ok())
-                .ok_or_else(|| io::Error::other("the tickets' secret was stored by a later release"))?,
-            None => {
-                let secret = random()?;
-                let value = [&[VERSION][..], &secret].concat();
-                table.write([(cluster_id.as_bytes().to_vec(), Some(value))]).await?;
-                secret
-            }
-        };
+        let (table, cluster_id) = (node.access_table(TABLE).await?, node.cluster_id());
+        let fresh: KeyBytes = random()?;
+        let stored = table.get_or_insert(cluster_id.as_bytes(), [&[VERSION][..], &fresh].concat()).await?;
+        let secret: KeyBytes = (stored.strip_prefix(&[VERSION]).and_then(|secret| secret.try_into().ok()))
+            .ok_or_else(|| io::Error::other("the tickets' secret was stored by a later release"))?;
         Ok(Self {
             cluster: cluster_id.as_u64_pair().0.to_be_bytes(),
             cipher: AsconAead128::new(&secret.into()),

@@ -12,7 +12,7 @@ use crate::{Link, Port, Process, run};
 /// The path of something that `tests/install-peers` installs. Panics if it is missing.
 pub fn peer_path(name: &str) -> PathBuf {
     let default = || env::home_dir().expect("a home folder").join(".cache/dormouse-peers");
-    let path = env::var_os("DORMOUSE_PEERS").map_or_else(default, PathBuf::from).join(name);
+    let path = env::var_os("PEERS_DIR").map_or_else(default, PathBuf::from).join(name);
     assert!(path.exists(), "{} is missing: run tests/install-peers", path.display());
     path
 }

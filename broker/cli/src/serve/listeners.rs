@@ -143,7 +143,7 @@ pub async fn announce(
     planned: Vec<Planned>,
     bound: Vec<Listener>,
 ) -> Result<Vec<(Listener, Options)>> {
-    if !planned.iter().any(Planned::is_open) {
+    if !planned.iter().any(Planned::is_open) && node.is_serving() {
         let mut has_users = false;
         node.visit_accounts(&mut |_| has_users = true).await?;
         if !has_users {

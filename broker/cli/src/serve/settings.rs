@@ -75,6 +75,8 @@ pub struct Args {
     #[command(flatten)]
     upstream_credentials: UpstreamCredentials,
     #[command(flatten)]
+    pub cluster: super::peers::Settings,
+    #[command(flatten)]
     pub protection: Protection,
     #[command(flatten)]
     pub mqtt: super::mqtt::Settings,

@@ -185,25 +185,27 @@ impl Connection {
         Ok(responses)
     }
 
-    /// Sends the body of a question, and returns that of its response.
-    pub async fn ask(&mut self, body: &[u8], patience: Duration) -> Result<Bytes> {
+    /// Sends the body of a private request, and returns that of its response.
+    pub async fn ask(&mut self, version: i16, body: Vec<u8>, patience: Duration) -> Result<Bytes> {
         if self.version(QUESTION_KEY, VersionRange { min: 0, max: 0 }).is_none() {
             return Err(Error::Unsupported {
                 broker: self.broker.clone(),
                 request: "Dormouse's own requests",
             });
         }
-        // Version 0, and no client id.
+        // It has no client id.
         let parts = [
             &QUESTION_KEY.to_be_bytes()[..],
-            &[0; 2],
+            &version.to_be_bytes(),
             &self.correlation_id.wrapping_add(1).to_be_bytes(),
             &[0; 2],
-            body,
+            &body,
         ];
-        let mut frame = BytesMut::new();
-        frame.put_u32(parts.iter().map(|part| part.len() as u32).sum());
+        let size_bytes: usize = parts.iter().map(|part| part.len()).sum();
+        let mut frame = BytesMut::with_capacity(4 + size_bytes);
+        frame.put_u32(size_bytes as u32);
         parts.iter().for_each(|part| frame.put_slice(part));
+        drop(body);
         self.send(frame, patience).await?;
         self.receive(0, patience).await
     }

@@ -57,6 +57,8 @@ pub struct NewTopic<'a> {
     pub name: &'a str,
     /// How many partitions it has, or `None` for the cluster's default.
     pub partitions: Option<i32>,
+    /// How many replicas each has, unless that is left to the broker.
+    pub replication_factor: Option<i16>,
     /// Kafka's topic settings, by name.
     pub settings: &'a [(&'a str, &'a str)],
 }
@@ -105,7 +107,7 @@ impl Client {
         let topic = CreatableTopic::default()
             .with_name(topic_name(topic.name))
             .with_num_partitions(topic.partitions.unwrap_or(-1))
-            .with_replication_factor(-1)
+            .with_replication_factor(topic.replication_factor.unwrap_or(-1))
             .with_configs(settings.collect());
         let request =
             CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(self.broker_timeout_ms());

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Node, Partition};
 
 /// A cluster, as one node sees it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterReport {
     /// The node that reports.
     pub node: NodeId,
@@ -27,10 +27,36 @@ pub struct ClusterReport {
     pub under_replicated: usize,
     /// Those that are being given other replicas.
     pub moving: usize,
+    /// Those that have only one replica.
+    pub unreplicated: usize,
+}
+
+impl ClusterReport {
+    /// What keeps the cluster from being whole, if anything does.
+    pub fn problems(&self) -> Vec<String> {
+        if !self.is_serving {
+            return vec![format!("node {} is out of touch with its cluster", self.node)];
+        }
+        let nodes =
+            self.nodes.iter().filter_map(|NodeReport { id, state, votes, trouble, .. }| match trouble {
+                _ if state != "up" => Some(format!("node {id} is {state}")),
+                Some(_) => Some(format!("node {id} cannot be reached")),
+                None => (!votes).then(|| format!("node {id} does not vote yet")),
+            });
+        let counts = [
+            (self.offline, "have no leader"),
+            (self.under_replicated, "lack a replica"),
+            (self.moving, "are being moved"),
+        ];
+        let counts = counts.into_iter().filter(|&(count, _)| count > 0);
+        nodes
+            .chain(counts.map(|(count, what)| format!("{count} of {} partitions {what}", self.partitions)))
+            .collect()
+    }
 }
 
 /// One node of a [`ClusterReport`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeReport {
     /// Its id.
     pub id: NodeId,
@@ -99,7 +125,8 @@ impl Node {
             partitions: count(&|_| true),
             offline: count(&|it| it.leader.is_none()),
             under_replicated: count(&|it| it.replicas.iter().any(|&node| is_behind(it, node))),
-            moving: count(&|it| it.moving.is_some()),
+            moving: count(&|it| it.moving.is_some()).max(metadata.needed_moves().len()),
+            unreplicated: count(&|it| it.replicas.len() == 1),
         }
     }
 

@@ -56,7 +56,8 @@ pub(super) enum Request {
     },
     /// Asks any replica for records that are damaged on the asker's disk.
     Lend(LogId, Range<Offset>),
-    Ask(String, Bytes),
+    /// A [`Question`] on a subject.
+    Ask(String, Bytes, bool),
 }
 
 /// An [`Error`] that a leader passes back.
@@ -142,8 +143,8 @@ impl Node {
                 reply(&self.read_for_peer(log, epoch, from, max_bytes, since_ms).await)
             }
             Request::Lend(log, offsets) => reply(&self.lend(log, offsets).await),
-            Request::Ask(subject, body) => {
-                let answer = self.ask(&subject, Question { body: body.into(), is_local: true }).await;
+            Request::Ask(subject, body, is_local) => {
+                let answer = self.ask_here(&subject, Question { body: body.into(), is_local }).await;
                 reply(&answer.map(|answer| answer.map(Bytes::from)))
             }
         })
@@ -199,12 +200,20 @@ impl Node {
     }
 
     /// Puts a question to another node of the cluster.
-    pub(crate) async fn ask_peer(&self, node: NodeId, subject: &str, body: Vec<u8>) -> Option<crate::Answer> {
+    pub(crate) async fn ask_peer(
+        &self,
+        node: NodeId,
+        subject: &str,
+        question: Question,
+    ) -> Option<crate::Answer> {
         let Some(peer) = self.cluster().and_then(|cluster| cluster.peer(node)) else {
             return Some(Err(format!("node {node} is not in the cluster")));
         };
         match self
-            .call_peer::<Option<Result<Bytes, String>>>(&peer, Request::Ask(subject.into(), body.into()))
+            .call_peer::<Option<Result<Bytes, String>>>(
+                &peer,
+                Request::Ask(subject.into(), question.body.into(), question.is_local),
+            )
             .await
         {
             Ok(answer) => answer.map(|answer| answer.map(Vec::from)),

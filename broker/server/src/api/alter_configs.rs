@@ -91,8 +91,9 @@ async fn alter(
         changes.push((config.name.to_string(), new_value(topic.settings(), config)?));
     }
     // Tools that reconcile send the same settings over and over, which must not wear the card.
+    call.connection.node.check_changes(&topic, &changes)?;
     if topic.settings().with(&changes)? != *topic.settings() && !validate_only {
-        call.connection.node.alter_topic(&topic, changes).await?;
+        call.connection.node.alter_topic(&topic, changes).await.map_err(Denial::of_change)?;
     }
     Ok(())
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use dormouse_base::NodeId;
-use dormouse_node::{Error, Operation, Partition, Resource, Topic};
+use dormouse_net::client::Address;
+use dormouse_node::{Error, Node, Operation, Partition, Resource, Topic};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -13,7 +14,6 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeClusterResponse, MetadataRequest, MetadataResponse, TopicName,
 };
-use kafka_protocol::protocol::StrBytes;
 
 use super::Call;
 use crate::codes::Denial;
@@ -23,6 +23,8 @@ use crate::fault::Fault;
 pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, version, node) =
         (call.decode::<MetadataRequest>()?, call.head.version, &call.connection.node);
+    node.leaders_settled().await;
+    node.check_serving().or(Err(Fault::OutOfTouch))?;
     let mut topics = Vec::new();
     match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
         None => {
@@ -39,7 +41,9 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
             }
         }
     }
-    let encoded_bytes = |topic: &Topic| topic.name().len() + 40 * (topic.partitions().len() + 1);
+    let encoded_bytes = |topic: &Topic| {
+        topic.name().len() + (32 + 12 * topic.replication_factor()) * (topic.partitions().len() + 1)
+    };
     let known_bytes: usize = topics.iter().flatten().map(encoded_bytes).sum();
     let reserved = call.reserve(known_bytes + call.grant.bytes() / 4 + 512).await;
 
@@ -47,7 +51,7 @@ pub(super) async fn metadata(mut call: Call<'_>) -> Result<(), Fault> {
         Ok(topic) => MetadataResponseTopic::default()
             .with_name(Some(TopicName(topic.name().to_owned().into())))
             .with_topic_id(topic.id())
-            .with_partitions(topic.partitions().iter().map(describe_partition).collect())
+            .with_partitions(topic.partitions().iter().map(|it| describe_partition(node, it)).collect())
             .with_topic_authorized_operations(call.connection.authorized_operations(
                 request.include_topic_authorized_operations,
                 Resource::Topic(topic.name()),
@@ -119,10 +123,12 @@ async fn find(
     }
     let found =
         if may_create { node.topic_or_create(name).await } else { node.topic(name).ok_or(Error::Deleted) };
-    found.map_err(|error| Denial::from(error).code)
+    found.map_err(|error| {
+        if error.is_retriable() { Code::LeaderNotAvailable.code() } else { Denial::from(error).code }
+    })
 }
 
-fn describe_partition(partition: &Partition) -> MetadataResponsePartition {
+fn describe_partition(node: &Node, partition: &Partition) -> MetadataResponsePartition {
     let leadership = partition.leadership();
     let brokers = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
     MetadataResponsePartition::default()
@@ -132,21 +138,29 @@ fn describe_partition(partition: &Partition) -> MetadataResponsePartition {
         .with_leader_epoch(leadership.epoch.0)
         .with_replica_nodes(brokers(&leadership.replicas))
         .with_isr_nodes(brokers(&leadership.in_sync))
+        .with_offline_replicas(
+            leadership.replicas.iter().filter(|&&it| !node.is_up(it)).map(|it| BrokerId(it.0)).collect(),
+        )
 }
 
 /// The brokers that this client can use.
 pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
-    let (id, host, port) = this_broker(connection)?;
-    Ok(vec![MetadataResponseBroker::default().with_node_id(id).with_host(host).with_port(port)])
-}
-
-fn this_broker(connection: &Connection) -> Result<(BrokerId, StrBytes, i32), Fault> {
-    let (host, port) = match &connection.options.advertised {
-        Some(advertised) => (advertised.host.clone(), advertised.port),
-        None => connection
-            .socket
-            .local_addr()
-            .map(|dialled| (dialled.ip().to_canonical().to_string(), dialled.port()))?,
+    let dialled = connection.socket.local_addr()?;
+    let describe = |(id, address): (NodeId, Option<String>)| {
+        let mut address = address.and_then(|address| address.parse::<Address>().ok());
+        if id == connection.node.id() {
+            // All nodes should name this one alike, unless the client came by another listener.
+            let own = Address { host: dialled.ip().to_canonical().to_string(), port: dialled.port() };
+            let shared = address.filter(|address| address.port == own.port);
+            address = connection.options.advertised.clone().or(shared).or(Some(own));
+        }
+        let Address { host, port } = address?;
+        Some(
+            MetadataResponseBroker::default()
+                .with_node_id(BrokerId(id.0))
+                .with_host(host.into())
+                .with_port(port.into()),
+        )
     };
-    Ok((BrokerId(connection.node.id().0), host.into(), port.into()))
+    Ok(connection.node.brokers().into_iter().filter_map(describe).collect())
 }

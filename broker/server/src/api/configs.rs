@@ -44,7 +44,9 @@ impl Owner {
 
     fn entries(&self, node: &Node) -> Vec<Entry<'_>> {
         match self {
-            Self::Topic(topic) => topic.settings().all().map(Entry::of_topic).collect(),
+            Self::Topic(topic) => {
+                topic.settings().all().map(|it| Entry::of_topic(it, topic.replication_factor())).collect()
+            }
             Self::ThisBroker => broker_entries(node),
             Self::AllBrokers => Vec::new(),
         }
@@ -64,14 +66,18 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn of_topic((setting, given): (&'static Setting, Option<&'a str>)) -> Self {
+    pub(super) fn of_topic(
+        (setting, given): (&'static Setting, Option<&'a str>),
+        replication_factor: usize,
+    ) -> Self {
+        let default = setting.default_for(replication_factor);
         Self {
             name: setting.name,
-            value: given.unwrap_or(setting.default).into(),
+            value: given.unwrap_or(default).into(),
             values: setting.values,
             source: if given.is_some() { SET_ON_TOPIC } else { DEFAULT },
             is_read_only: false,
-            fallback: (!setting.broker_name.is_empty()).then_some((setting.broker_name, setting.default)),
+            fallback: (!setting.broker_name.is_empty()).then_some((setting.broker_name, default)),
         }
     }
 
@@ -97,7 +103,7 @@ impl<'a> Entry<'a> {
     fn kind(&self) -> i8 {
         match self.values {
             Values::OneOf(["true" | "false"]) => 1,
-            Values::Between(..) | Values::OneOf(["1"]) => 3,
+            Values::Between(..) => 3,
             Values::OneOf(_) => 2,
             Values::AtLeast(_) => 5,
             Values::Fraction => 6,
@@ -114,12 +120,16 @@ fn broker_entries(node: &Node) -> Vec<Entry<'static>> {
     let mut entries = vec![
         number("node.id", node.id().0.into()),
         number("num.partitions", node.default_partitions() as i64),
-        number("default.replication.factor", 1),
+        number("default.replication.factor", node.default_factor() as i64),
         enabled("auto.create.topics.enable"),
         enabled("delete.topic.enable"),
     ];
     for (setting, _) in TopicSettings::default().all().filter(|(it, _)| !it.broker_name.is_empty()) {
-        entries.push(Entry::of_broker(setting.broker_name, setting.default.into(), setting.values));
+        entries.push(Entry::of_broker(
+            setting.broker_name,
+            setting.default_for(node.default_factor()).into(),
+            setting.values,
+        ));
     }
     entries
 }

@@ -8,9 +8,11 @@ mod fetch;
 mod groups;
 mod log_dirs;
 mod offsets;
+pub(crate) mod peer;
 pub(crate) mod produce;
 mod producers;
 mod question;
+mod replicas;
 mod results;
 pub(crate) mod sasl;
 mod topics;
@@ -19,7 +21,7 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use dormouse_base::Grant;
-use dormouse_net::QUESTION_KEY;
+use dormouse_net::{PEER_VERSION, QUESTION_KEY};
 use dormouse_node::{Operation, Resource};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
@@ -60,6 +62,9 @@ const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::IncrementalAlterConfigs, 0..=1),
     (ApiKey::DescribeCluster, 0..=2),
     (ApiKey::DescribeLogDirs, 1..=4),
+    (ApiKey::ElectLeaders, 0..=2),
+    (ApiKey::AlterPartitionReassignments, 0..=0),
+    (ApiKey::ListPartitionReassignments, 0..=0),
     (ApiKey::InitProducerId, 0..=4),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeProducers, 0..=0),
@@ -86,6 +91,18 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    pub(crate) fn is_from_peer(&self) -> bool {
+        (self.key, self.version) == (None, PEER_VERSION)
+    }
+
+    /// Whether it is answered even by a node that is out of touch with its cluster.
+    pub(crate) fn is_always_served(&self) -> bool {
+        matches!(
+            self.key,
+            None | Some(ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate)
+        )
+    }
+
     /// The memory that serving a request of `size` takes, beside its batches or its response.
     pub(crate) fn allowance_bytes(&self, size: usize) -> Result<usize, Fault> {
         Ok(HANDLER_BYTES
@@ -99,7 +116,7 @@ impl Head {
     pub(crate) async fn read(input: &mut Input<'_>) -> Result<Self, Fault> {
         input.want(10).await?;
         let (key, version, correlation_id) = (input.i16()?, input.i16()?, input.i32()?);
-        if (key, version) == (QUESTION_KEY, 0) {
+        if key == QUESTION_KEY && (0..=PEER_VERSION).contains(&version) {
             let client_id_bytes = input.string_length()?;
             input.skip(client_id_bytes).await?;
             return Ok(Self { key: None, version, correlation_id, is_supported: true });
@@ -199,6 +216,9 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::IncrementalAlterConfigs => Box::pin(alter_configs::change(call)).await,
         ApiKey::DescribeCluster => Box::pin(cluster::describe_cluster(call)).await,
         ApiKey::DescribeLogDirs => Box::pin(log_dirs::describe_log_dirs(call)).await,
+        ApiKey::ElectLeaders => Box::pin(replicas::elect_leaders(call)).await,
+        ApiKey::AlterPartitionReassignments => Box::pin(replicas::reassign(call)).await,
+        ApiKey::ListPartitionReassignments => Box::pin(replicas::list_reassignments(call)).await,
         ApiKey::InitProducerId => Box::pin(producers::init_producer_id(call)).await,
         ApiKey::DescribeProducers => Box::pin(producers::describe_producers(call)).await,
         ApiKey::SaslHandshake => Box::pin(sasl::handshake(call)).await,

@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError as Code;
 use smol::future::yield_now;
 
 use super::{HANDLER_BYTES, Head};
-use crate::codes::{Denial, led_partition};
+use crate::codes::Denial;
 use crate::connection::Connection;
 use crate::fault::Fault;
 use crate::wire::{Input, Output};
@@ -75,7 +75,11 @@ pub(crate) async fn read(
         for _ in 0..partition_count {
             input.want(9).await?;
             let (index, batch_bytes) = (input.i32()?, input.length()?);
-            let partition = allowed.clone().and_then(|()| led_partition(topic.as_ref(), index, -1));
+            // Whether this node leads is left to the append, which must see the batches that it turns away.
+            let find = |()| {
+                topic.as_ref().and_then(|it| it.partition(index).cloned()).ok_or_else(Denial::unknown_topic)
+            };
+            let partition = allowed.clone().and_then(find);
             let partition = partition
                 .and_then(|partition| check_terms(topic.as_ref(), acks, batch_bytes).map(|()| partition));
             parts.push(Part::Partition {
@@ -149,7 +153,7 @@ async fn append(
         Ok(_) if codec == Some(Codec::Zstd) && head.version < FIRST_ZSTD_VERSION => {
             Err(Denial::new(Code::UnsupportedCompressionType, "zstd needs Produce version 7"))
         }
-        Ok(batch) => connection.node.append(&partition, batch).await.map_err(Denial::from),
+        Ok(batch) => connection.node.append_as_leader(&partition, batch).await.map_err(Denial::from),
         Err(error) => Err(refuse(connection, &partition, error)),
     };
     drop(grant);

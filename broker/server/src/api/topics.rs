@@ -1,15 +1,16 @@
 //! CreateTopics, CreatePartitions and DeleteTopics.
 
 use dormouse_net::FORCE_TAG;
-use dormouse_node::{Node, Operation, Resource, Topic, TopicSettings};
+use dormouse_node::{Node, Operation, Replicas, Resource, Topic, TopicSettings};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
-use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
 use super::Call;
 use super::configs::Entry;
+use super::replicas::node_ids;
 use super::results::{Results, once_each};
 use crate::codes::Denial;
 use crate::fault::Fault;
@@ -20,7 +21,7 @@ const NAMED_TWICE: &str = "the request names the topic twice";
 struct Created {
     id: Uuid,
     partition_count: usize,
-    replication_factor: i16,
+    replication_factor: usize,
     settings: TopicSettings,
 }
 
@@ -48,10 +49,13 @@ pub(super) async fn create_topics(mut call: Call<'_>) -> Result<(), Fault> {
                 continue;
             }
             Ok(Created { partition_count, replication_factor, settings, .. }) if version >= 5 => {
-                output.i32(partition_count as i32).i16(replication_factor).length(Some(settings.all().len()));
-                settings
-                    .all()
-                    .for_each(|setting| _ = Entry::of_topic(setting).write(output).no_tagged_fields());
+                output
+                    .i32(partition_count as i32)
+                    .i16(replication_factor as i16)
+                    .length(Some(settings.all().len()));
+                settings.all().for_each(|setting| {
+                    _ = Entry::of_topic(setting, replication_factor).write(output).no_tagged_fields()
+                });
             }
             Err(_) if version >= 5 => _ = output.i32(-1).i16(-1).length(Some(0)),
             _ => {}
@@ -70,29 +74,32 @@ async fn create(call: &Call<'_>, topic: &CreatableTopic, validate_only: bool) ->
         let no_value = || Denial::new(Code::InvalidConfig, "each setting needs a value");
         settings.set(&setting.name, setting.value.as_deref().ok_or_else(no_value)?)?;
     }
-    let partition_count = partition_count(node, topic)?;
+    let (partition_count, replicas) = layout(node, topic)?;
     node.check_new_topic(&topic.name, partition_count)?;
+    let replication_factor = node.check_placement(partition_count, &replicas)?;
+    settings.check_factor(replication_factor)?;
     let id = if validate_only {
         Uuid::nil()
     } else {
-        node.create_topic(&topic.name, partition_count, settings.clone()).await?.id()
+        let created = node.create_topic_on(&topic.name, partition_count, replicas, settings.clone()).await;
+        created.map_err(Denial::of_change)?.id()
     };
-    Ok(Created { id, partition_count, replication_factor: 1, settings })
+    Ok(Created { id, partition_count, replication_factor, settings })
 }
 
-fn partition_count(node: &Node, topic: &CreatableTopic) -> Result<usize, Denial> {
+fn layout(node: &Node, topic: &CreatableTopic) -> Result<(usize, Replicas), Denial> {
     if topic.assignments.is_empty() {
-        if !matches!(topic.replication_factor, -1 | 1) {
-            return Err(Denial::new(
-                Code::InvalidReplicationFactor,
-                "this gateway is alone, so the replication factor must be 1",
-            ));
-        }
-        return Ok(if topic.num_partitions == -1 {
+        let count = if topic.num_partitions == -1 {
             node.default_partitions()
         } else {
             topic.num_partitions.max(0) as usize
-        });
+        };
+        let replicas = match topic.replication_factor {
+            -1 => Replicas::Default,
+            factor => Replicas::Factor(factor.max(0) as usize),
+        };
+        // Kafka looks at the factor before the number of partitions.
+        return Ok(node.check_placement(0, &replicas).map(|_| (count, replicas))?);
     }
     if (topic.num_partitions, topic.replication_factor) != (-1, -1) {
         return Err(Denial::new(
@@ -100,17 +107,15 @@ fn partition_count(node: &Node, topic: &CreatableTopic) -> Result<usize, Denial>
             "give either assignments, or a partition count and a replication factor",
         ));
     }
-    let mut indexes: Vec<i32> =
-        topic.assignments.iter().map(|assignment| assignment.partition_index).collect();
-    indexes.sort_unstable();
-    let are_here =
-        topic.assignments.iter().all(|assignment| assignment.broker_ids == [BrokerId(node.id().0)]);
-    if !are_here || !indexes.iter().copied().eq(0..indexes.len() as i32) {
-        let reason =
-            format!("partitions must be numbered from 0, and each assigned to broker {} alone", node.id());
-        return Err(Denial::new(Code::InvalidReplicaAssignment, reason));
+    let mut assignments: Vec<_> = topic.assignments.iter().collect();
+    assignments.sort_unstable_by_key(|assignment| assignment.partition_index);
+    if !assignments.iter().map(|assignment| assignment.partition_index).eq(0..assignments.len() as i32) {
+        return Err(Denial::new(Code::InvalidReplicaAssignment, "partitions must be numbered from 0"));
     }
-    Ok(indexes.len())
+    Ok((
+        assignments.len(),
+        Replicas::Assigned(assignments.iter().map(|it| node_ids(&it.broker_ids)).collect()),
+    ))
 }
 
 pub(super) async fn create_partitions(mut call: Call<'_>) -> Result<(), Fault> {
@@ -134,15 +139,22 @@ async fn grow(call: &Call<'_>, wanted: &CreatePartitionsTopic, validate_only: bo
     let topic = node.topic(&wanted.name).ok_or_else(Denial::unknown_topic)?;
     let partition_count = wanted.count.max(0) as usize;
     node.check_growth(&topic, partition_count)?;
-    if let Some(assignments) = &wanted.assignments
-        && (topic.partitions().len() + assignments.len() != partition_count
-            || assignments.iter().any(|assignment| assignment.broker_ids != [BrokerId(node.id().0)]))
+    let replicas = match &wanted.assignments {
+        Some(assignments) => {
+            Replicas::Assigned(assignments.iter().map(|it| node_ids(&it.broker_ids)).collect())
+        }
+        None => Replicas::Factor(topic.replication_factor()),
+    };
+    if node.check_placement(partition_count - topic.partitions().len(), &replicas)?
+        != topic.replication_factor()
     {
-        let reason = format!("each new partition must be assigned to broker {} alone", node.id());
-        return Err(Denial::new(Code::InvalidReplicaAssignment, reason));
+        return Err(Denial::new(
+            Code::InvalidReplicaAssignment,
+            "new partitions need as many replicas as the others have",
+        ));
     }
     if !validate_only {
-        node.add_partitions(&topic, partition_count).await?;
+        node.add_partitions_on(&topic, partition_count, replicas).await.map_err(Denial::of_change)?;
     }
     Ok(())
 }
@@ -162,7 +174,7 @@ pub(super) async fn delete_topics(mut call: Call<'_>) -> Result<(), Fault> {
     for (&(name, id), is_repeated) in topics {
         let found = if is_repeated { Err(Denial::invalid(NAMED_TWICE)) } else { find(&call, name, id) };
         let deleted = match found.clone() {
-            Ok(topic) => call.connection.node.delete_topic(topic, force).await.map_err(Denial::from),
+            Ok(topic) => call.connection.node.delete_topic(topic, force).await.map_err(Denial::of_change),
             Err(denial) => Err(denial),
         };
         let (name, id) = found.as_ref().map_or((name, id), |topic| (Some(topic.name()), topic.id()));

@@ -16,6 +16,7 @@ const BATCHED_VERSION: i16 = 4;
 
 pub(super) async fn find_coordinator(mut call: Call<'_>) -> Result<(), Fault> {
     let request: FindCoordinatorRequest = call.decode()?;
+    call.connection.node.leaders_settled().await;
     let wanted = call.connection.node.coordinator().map(|node| BrokerId(node.0));
     let broker = cluster::brokers(call.connection)?.into_iter().find(|it| Some(it.node_id) == wanted);
     let find = |key: StrBytes| {
