@@ -70,7 +70,7 @@ fn losing_leadership_in_the_middle_of_an_append_acknowledges_nothing() {
         let mut acknowledgement = Box::pin(pending.committed_in_time());
         assert!(poll_once(&mut acknowledgement).await.is_none());
 
-        node.apply(Command::Elect { log: partition.log(), leader: None }).unwrap();
+        node.apply(Command::SetUp(node.id(), false)).unwrap();
         assert!(matches!(acknowledgement.await, Err(Error::NotLeader)));
         // The record reaches this node's disk with the next flush, but that no longer commits it.
         node.new_producer_id().await.unwrap();
@@ -81,7 +81,7 @@ fn losing_leadership_in_the_middle_of_an_append_acknowledges_nothing() {
         assert!(matches!(store(node, &partition, batch(b"refused", None)).await, Err(Error::NotLeader)));
         assert!(matches!(node.read(&partition, Offset(0), 1).await, Err(Error::NotLeader)));
 
-        node.apply(Command::Elect { log: partition.log(), leader: Some(node.id()) }).unwrap();
+        node.apply(Command::SetUp(node.id(), true)).unwrap();
         assert!(matches!(pending.committed().await, Err(Error::NotLeader)));
         assert_eq!(store(node, &partition, batch(b"later", None)).await.unwrap(), 1);
         assert_eq!(node.epoch_at(&partition, Offset(1)), LeaderEpoch(2));

@@ -20,6 +20,8 @@ const PARTITION_BYTES: usize = 256;
 /// Partitions by topic, each with what is to be said of it.
 type Listing<T> = Vec<(String, Vec<(i32, T)>)>;
 
+type Found = Result<Partition, Denial>;
+
 pub(super) async fn elect_leaders(mut call: Call<'_>) -> Result<(), Fault> {
     let (request, version, node) =
         (call.decode::<ElectLeadersRequest>()?, call.head.version, &call.connection.node);
@@ -80,15 +82,14 @@ pub(super) async fn reassign(mut call: Call<'_>) -> Result<(), Fault> {
     for topic in request.topics.into_iter().filter(|_| allowed.is_ok()) {
         let (name, found) =
             named(node, &topic.name, topic.partitions.iter().map(|it| it.partition_index).collect());
-        let plan =
-            |((index, partition), replicas): ((i32, Result<Partition, Denial>), Option<Vec<BrokerId>>)| {
-                let planned = partition.and_then(|partition| {
-                    let to = destination(&partition, replicas)?;
-                    node.check_replicas(&to)?;
-                    Ok((partition, to))
-                });
-                (index, planned.map(|planned| moves.push(planned)))
-            };
+        let plan = |((index, partition), replicas): ((i32, Found), Option<Vec<BrokerId>>)| {
+            let planned = partition.and_then(|partition| {
+                let to = destination(&partition, replicas)?;
+                node.check_replicas(&to)?;
+                Ok((partition, to))
+            });
+            (index, planned.map(|planned| moves.push(planned)))
+        };
         listing.push((
             name,
             found.into_iter().zip(topic.partitions.into_iter().map(|it| it.replicas)).map(plan).collect(),
@@ -140,14 +141,14 @@ pub(super) fn node_ids(brokers: &[BrokerId]) -> Vec<NodeId> {
     brokers.iter().map(|broker| NodeId(broker.0)).collect()
 }
 
-fn named(node: &Node, name: &str, indexes: Vec<i32>) -> (String, Vec<(i32, Result<Partition, Denial>)>) {
+fn named(node: &Node, name: &str, indexes: Vec<i32>) -> (String, Vec<(i32, Found)>) {
     let topic = node.topic(name);
     let find =
         |index| topic.as_ref().and_then(|it| it.partition(index).cloned()).ok_or_else(Denial::unknown_topic);
     (name.to_owned(), indexes.into_iter().map(|index| (index, find(index))).collect())
 }
 
-fn every(node: &Node, is_wanted: impl Fn(&Partition) -> bool) -> Listing<Result<Partition, Denial>> {
+fn every(node: &Node, is_wanted: impl Fn(&Partition) -> bool) -> Listing<Found> {
     let list = |topic: dormouse_node::Topic| {
         let wanted = topic.partitions().iter().filter(|it| is_wanted(it));
         (topic.name().to_owned(), wanted.map(|it| (it.index(), Ok(it.clone()))).collect::<Vec<_>>())
