@@ -23,7 +23,7 @@ const IDLE_PER_NODE: usize = 8;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
-pub struct Settings {
+pub struct ClusterSettings {
     /// This gateway's number in its cluster [default: the one that it had, or 1]
     #[arg(long, env = "DORMOUSE_NODE_ID", value_name = "N", value_parser = node_id)]
     node_id: Option<NodeId>,
@@ -34,7 +34,7 @@ pub struct Settings {
 
 /// A configuration that has only what concerns the cluster. `has_tls` is that of `--listen`.
 pub fn plan(args: &Args, has_tls: bool) -> Result<Config> {
-    let (Settings { node_id, peers }, secret) = (&args.cluster, args.protection.cluster_secret());
+    let (ClusterSettings { node_id, peers }, secret) = (&args.cluster, args.protection.cluster_secret());
     if let Some(peers) = peers {
         let id = node_id.context("--peers needs --node-id, to say which of them this is")?;
         ensure!(peers.contains_key(&id), "--peers must list this node too, as {id}@HOST:PORT");

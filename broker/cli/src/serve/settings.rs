@@ -75,7 +75,7 @@ pub struct Args {
     #[command(flatten)]
     upstream_credentials: UpstreamCredentials,
     #[command(flatten)]
-    pub cluster: super::peers::Settings,
+    pub cluster: super::peers::ClusterSettings,
     #[command(flatten)]
     pub protection: Protection,
     #[command(flatten)]
