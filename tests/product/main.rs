@@ -8,6 +8,7 @@ mod fixture;
 mod groups;
 mod kafka_api;
 mod lifecycle;
+mod lines;
 mod routes;
 mod security;
 mod settings;

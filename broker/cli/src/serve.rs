@@ -1,6 +1,8 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod lines;
 mod listeners;
+mod mqtt;
 mod parts;
 mod reload;
 mod resident;
@@ -42,6 +44,8 @@ pub fn run(args: Args) -> Result<()> {
          choose a folder on a disk with --data-dir, or give --volatile to accept that"
     );
     dormouse_uplink::check(&routes, &Memory::new(args.memory))?;
+    lines::sources(&args)?;
+    mqtt::plan(&args)?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
@@ -71,6 +75,8 @@ async fn serve(
     reloading.uplinks.extend(routes.iter().map(|route| route.security.clone()));
     let kafka = listeners.iter().map(Planned::bind).collect::<Result<Vec<_>>>()?;
     let devices = args.device_listen.0.map(|address| bind_for_devices(&args, address)).transpose()?;
+    let (line_sources, mqtt) = (lines::sources(&args)?, mqtt::plan(&args)?);
+    reloading.listeners.extend(mqtt.tls());
     let config = Config {
         memory: Memory::new(args.memory),
         disk_bytes: args.disk.unwrap_or((folder.filesystem_bytes()? / 2).max(Limits::MIN_DISK_BYTES)),
@@ -96,6 +102,8 @@ async fn serve(
     parts.start("the device listener failed", async move {
         Err(dormouse_bridge::serve(bridge_node, devices, args.tables.serial, &bridge_executor).await)
     });
+    lines::start(&node, line_sources, executor, &mut parts)?;
+    let mqtt = mqtt.start(&node, executor, &mut parts)?;
     let _status = uplink::start(&node, routes, args.status_interval.0, &mut parts).await?;
     let _users = node.answer_for_users();
     let kafka = listeners::announce(&node, listeners, kafka).await?;
@@ -110,8 +118,13 @@ async fn serve(
     parts.start("cannot wait for SIGHUP", reloading.run());
     parts.start("cannot release memory", resident::release_unused(node.clone(), args.memory));
 
-    let signal = executor
-        .spawn(async move { signals.next().await.transpose().map(drop).context("cannot wait for signals") });
+    let signal = executor.spawn(async move {
+        signals.next().await.transpose().context("cannot wait for signals")?;
+        if let Some(mqtt) = mqtt {
+            mqtt.save().await;
+        }
+        Ok(())
+    });
     let outcome = signal.or(parts.first_failure()).await;
     let stopped = node.stop().await;
     outcome?;

@@ -10,6 +10,7 @@ mod gateway;
 mod kafka;
 mod link;
 mod member;
+pub mod mqtt;
 mod outages;
 mod packets;
 mod port;
