@@ -207,6 +207,7 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::CreateAcls => Box::pin(acls::create(call)).await,
         ApiKey::DeleteAcls => Box::pin(acls::delete(call)).await,
         ApiKey::ApiVersions => Box::pin(api_versions(call)).await,
+        // All that is left in `VERSIONS`.
         key => groups::answer(key, call).await,
     }
 }

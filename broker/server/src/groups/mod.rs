@@ -112,8 +112,10 @@ impl Groups {
         if self.loaded.borrow().is_none() && is_here() {
             self.has_loaded.listen().or(async { _ = Timer::after(LOAD_WAIT).await }).await;
         }
-        let absence = if is_here() { Code::CoordinatorLoadInProgress } else { Code::NotCoordinator };
-        self.loaded.borrow().clone().ok_or(absence)
+        if !is_here() {
+            return Err(Code::NotCoordinator);
+        }
+        self.loaded.borrow().clone().ok_or(Code::CoordinatorLoadInProgress)
     }
 
     /// After a failed write, memory is ahead of the table. So all is dropped, to be loaded again.
