@@ -70,9 +70,18 @@ impl FlatObject {
         self.json.clear();
         self.keys.clear();
         self.path.clear();
-        self.field("device", device)?;
-        self.field("gateway", gateway)?;
-        self.field("ts", ts_ms)
+        self.json.extend_from_slice(b"{\"device\":");
+        write_json(&mut self.json, device);
+        let gateway_at = self.json.len() + 2;
+        self.json.extend_from_slice(b",\"gateway\":");
+        write_json(&mut self.json, gateway);
+        let ts_at = self.json.len() + 2;
+        self.json.extend_from_slice(b",\"ts\":");
+        write_json(&mut self.json, ts_ms);
+        self.keys.extend(
+            [(ts_at, "ts"), (2, "device"), (gateway_at, "gateway")].map(|(at, key)| at..at + key.len()),
+        );
+        self.check_size()
     }
 
     /// Steps into the part called `name`.
@@ -169,7 +178,7 @@ impl FlatObject {
 
     fn write_key(&mut self) {
         let Self { json, keys, path } = self;
-        json.extend_from_slice(if json.is_empty() { b"{\"" } else { b",\"" });
+        json.extend_from_slice(b",\"");
         let start = json.len();
         json.extend_from_slice(path.get(1..).unwrap_or(UNNAMED.as_bytes()));
         loop {
@@ -177,7 +186,10 @@ impl FlatObject {
             match keys
                 .binary_search_by(|key| key.len().cmp(&new.len()).then_with(|| json[key.clone()].cmp(new)))
             {
-                Ok(_) => drop(json.splice(start..start, CLASH_PREFIX.iter().copied())),
+                Ok(_) => {
+                    json.extend_from_slice(CLASH_PREFIX);
+                    json[start..].rotate_right(CLASH_PREFIX.len());
+                }
                 Err(place) => break keys.insert(place, start..json.len()),
             }
         }

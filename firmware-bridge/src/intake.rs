@@ -1,5 +1,6 @@
 //! Makes records of MQTT messages and lines, and writes them.
 
+use std::io::{Cursor, Write};
 use std::rc::Rc;
 
 use dormouse_base::{Now, UNSET_CLOCK_HEADER, throttled};
@@ -15,6 +16,8 @@ const AMPLE_BYTES: usize = 16 << 10;
 pub(crate) const WORKSPACE_BYTES: usize = 56 << 10;
 /// Holds one ordinary reading without growing.
 const USUAL_BATCH_BYTES: usize = 384;
+/// The longest text of a clock's guess.
+const GUESS_BYTES: usize = 32;
 
 /// Checks the name of a topic that a setting sends readings to.
 pub(crate) fn check_topic(name: &str) -> Result<(), String> {
@@ -131,9 +134,13 @@ impl Parcels {
             });
             self.made_bytes += size_of::<Parcel>() + origin.device.len();
         }
-        let guess = origin.now.unset.map(|guess| guess.to_string());
-        let headers = header.into_iter().chain(guess.as_deref().map(|guess| (UNSET_CLOCK_HEADER, guess)));
-        let headers: Vec<_> = headers.map(|(name, text)| (name, Some(text.as_bytes()))).collect();
+        let mut buffer = Cursor::new([0; GUESS_BYTES]);
+        let guess = origin.now.unset.map(|guess| {
+            write!(buffer, "{guess}").expect("it fits");
+            (UNSET_CLOCK_HEADER, Some(&buffer.get_ref()[..buffer.position() as usize]))
+        });
+        let header = header.map(|(name, text)| (name, Some(text.as_bytes())));
+        let headers: Vec<_> = header.into_iter().chain(guess).collect();
         let batch = &mut self.list.last_mut().expect("there is one now").batch;
         let before = batch.size_bytes();
         batch.push(origin.time_ms(), Some(origin.device.as_bytes()), Some(value), &headers);

@@ -45,6 +45,7 @@ impl Connection {
             Ok((link, mut turn)) => {
                 let mut connection = Self { pipe, link, rest: None };
                 turn.end = connection.hold(&rest).err().map(End::Closed);
+                connection.link.flush(&mut turn).await;
                 connection.finish(turn).await.then_some(connection)
             }
             Err(reason) => {
@@ -63,14 +64,16 @@ impl Connection {
             } else {
                 self.pipe.readable().or(self.link.line.until(|line| line.has_news.get())).await;
             }
-            if !Box::pin(self.turn()).await {
+            // An idle connection costs the size of this future, so what is brief is boxed.
+            let mut turn = Box::pin(self.begin_turn()).await;
+            self.link.flush(&mut turn).await;
+            if !Box::pin(self.finish(turn)).await {
                 return;
             }
         }
     }
 
-    /// Returns whether the connection goes on.
-    async fn turn(&mut self) -> bool {
+    async fn begin_turn(&mut self) -> Turn {
         // A large message is copied as a dead letter, and then into its batch, each at twice its size.
         let nearly_whole = self.rest.as_ref().filter(|rest| rest.0.len() + READ_BYTES >= rest.1.bytes());
         let held_bytes = nearly_whole.map_or(0, |rest| rest.1.bytes());
@@ -82,7 +85,7 @@ impl Connection {
         if is_busy {
             yield_now().await;
         }
-        self.finish(turn).await
+        turn
     }
 
     /// Reads once, without waiting, and acts on what is whole. Also returns whether there may be more to read.
@@ -135,11 +138,13 @@ impl Connection {
         self.rest.as_ref().is_some_and(|rest| is_whole(&rest.0))
     }
 
-    /// Sends the turn's output once it may. Returns whether the connection goes on.
+    /// Sends the turn's output. Returns whether the connection goes on.
     async fn finish(&self, mut turn: Turn) -> bool {
-        self.link.settle(&mut turn).await;
+        self.link.deliver(&mut turn).await;
         let Some(end) = turn.end.or(self.link.line.cut.get().map(End::Closed)) else {
-            return turn.out.bytes.is_empty() || self.send(&turn.out).await;
+            let is_sent = turn.out.bytes.is_empty() || self.send(&turn.out).await;
+            self.link.recycle(turn);
+            return is_sent;
         };
         if let End::Closed(reason) = end {
             if reason != Reason::Busy {

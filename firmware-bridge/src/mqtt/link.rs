@@ -1,8 +1,12 @@
 //! The gateway's end of one connection, with no socket: packets go in, and what may be sent comes out.
 //!
-//! A turn has three steps. [`take`](Link::take) acts on packets in memory, without waiting. [`store`](Link::store)
-//! writes their records. [`settle`](Link::settle) waits until all that the replies vouch for is durable.
+//! A turn has four steps. [`take`](Link::take) acts on packets in memory, without waiting. [`store`](Link::store)
+//! writes their records. [`flush`](Link::flush) waits until all that the replies vouch for is durable.
+//! [`deliver`](Link::deliver) adds what the client has subscribed to.
 
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +14,6 @@ use dormouse_base::{Now, throttled};
 use dormouse_node::{Error, Pace, Partition, Pending, Principal};
 use dormouse_records::Codec;
 use mqtt_proto::Protocol;
-use smol::future::FutureExt;
 
 use super::broker::Broker;
 use super::message::Message;
@@ -33,6 +36,7 @@ pub(super) struct Link {
     keep_alive_s: u16,
     appetite: Appetite,
     pace: Pace,
+    spare: Cell<(Vec<u8>, Vec<Pending>)>,
 }
 
 /// What some packets have led to.
@@ -76,7 +80,8 @@ impl Link {
             max_packet_bytes: connect.max_packet_bytes,
         };
         let (keep_alive_s, pace) = (connect.keep_alive_s, Pace::new(now));
-        let link = Self { broker, session, line, is_v5, keep_alive_s, appetite, pace };
+        let link =
+            Self { broker, session, line, is_v5, keep_alive_s, appetite, pace, spare: Cell::default() };
         link.heard(now);
 
         let mut turn = link.new_turn(now);
@@ -132,6 +137,7 @@ impl Link {
             Ok(verdicts) => verdicts.into_iter().peekable(),
             Err(error) => return self.fail(turn, &error),
         };
+        turn.unflushed.reserve_exact(turn.parcels.list.len());
         for (place, parcel) in std::mem::take(&mut turn.parcels.list).into_iter().enumerate() {
             let is_owed = parcel.is_owed;
             let appended = match verdicts.next_if(|(claimed, ..)| *claimed == place) {
@@ -164,22 +170,52 @@ impl Link {
         }
     }
 
-    /// Waits for the flush, and then adds the messages that the client can take. All of the output may then be sent.
-    pub(super) async fn settle(&self, turn: &mut Turn) {
-        if let Err(error) = self.flush(turn).await {
-            return self.fail(turn, &error);
+    /// Waits until the turn's replies are true.
+    pub(super) async fn flush(&self, turn: &mut Turn) {
+        let mut outcome = match turn.must_save {
+            true => Box::pin(self.broker.saved.durable(turn.flush_by)).await,
+            false => Ok(()),
+        };
+        for pending in &turn.unflushed {
+            let mut flushed = pin!(pending.committed_in_time());
+            let flushed = poll_fn(|context| {
+                // Messages for this client must not wait behind a flush that it was in no hurry for.
+                if self.line.has_news.get() {
+                    self.broker.node.commit_by(Instant::now());
+                }
+                self.line.listen(context);
+                flushed.as_mut().poll(context)
+            });
+            outcome = outcome.and(flushed.await.map(drop));
         }
+        match outcome {
+            Err(error) => self.fail(turn, &error),
+            Ok(()) if turn.unflushed.is_empty() => {}
+            Ok(()) => self.pace.answered(Instant::now()),
+        }
+    }
+
+    /// Adds the messages that the client can take. All of the output may then be sent.
+    pub(super) async fn deliver(&self, turn: &mut Turn) {
         if turn.end.is_none() && self.line.cut.get().is_none() {
             let Broker { shares, saved, .. } = &*self.broker;
             let places = (shares, saved, self.broker.shelf(&self.session));
             let must_save = self.session.state().queue.send(&mut turn.out, self.appetite, places);
             self.line.has_news.set(is_full(&turn.out));
             if must_save && let Err(error) = Box::pin(saved.durable(Instant::now())).await {
-                return self.fail(turn, &error);
+                self.fail(turn, &error);
             }
         }
-        if !turn.unflushed.is_empty() {
-            self.pace.answered(Instant::now());
+    }
+
+    /// Keeps the turn's buffers for the next, if they are small. A fleet's would otherwise all be allocated, and then
+    /// all be freed, around each flush, which is the allocator's slowest case.
+    pub(super) fn recycle(&self, turn: Turn) {
+        let Turn { out: Output { mut bytes, .. }, mut unflushed, .. } = turn;
+        if bytes.capacity() <= 16 && unflushed.capacity() <= 1 {
+            bytes.clear();
+            unflushed.clear();
+            self.spare.set((bytes, unflushed));
         }
     }
 
@@ -197,12 +233,13 @@ impl Link {
     }
 
     fn new_turn(&self, flush_by: Instant) -> Turn {
+        let (bytes, unflushed) = self.spare.take();
         Turn {
-            out: Output::new(self.is_v5),
+            out: Output { bytes, ..Output::new(self.is_v5) },
             end: None,
             parcels: Parcels::default(),
             receipts: Vec::new(),
-            unflushed: Vec::new(),
+            unflushed,
             must_save: false,
             flush_by,
         }
@@ -338,21 +375,6 @@ impl Link {
             verdicts.push((*place, partition, verdict));
         }
         saved.durable(turn.flush_by).await.map(|()| verdicts)
-    }
-
-    async fn flush(&self, turn: &Turn) -> Result<(), Error> {
-        if turn.must_save {
-            Box::pin(self.broker.saved.durable(turn.flush_by)).await?;
-        }
-        for pending in &turn.unflushed {
-            // Messages for this client must not wait behind a flush that it was in no hurry for.
-            let hurried = async {
-                self.line.until(|line| line.has_news.get()).await;
-                pending.committed().await
-            };
-            pending.committed_in_time().or(hurried).await?;
-        }
-        Ok(())
     }
 
     /// Closing makes a persistent client send it all again, whereas a refusal would make it give the message up.

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use dormouse_node::{Principal, Remembered};
@@ -106,14 +106,19 @@ impl Line {
         }
     }
 
+    /// Has the next ring wake this task.
+    pub(super) fn listen(&self, context: &Context) {
+        let known = self.waker.take().filter(|known| known.will_wake(context.waker()));
+        self.waker.set(known.or_else(|| Some(context.waker().clone())));
+    }
+
     /// Waits until a ring has made `is_met` true.
     pub(super) fn until(&self, is_met: fn(&Self) -> bool) -> impl Future<Output = ()> {
         poll_fn(move |context| {
             if is_met(self) {
                 return Poll::Ready(());
             }
-            let known = self.waker.take().filter(|known| known.will_wake(context.waker()));
-            self.waker.set(known.or_else(|| Some(context.waker().clone())));
+            self.listen(context);
             Poll::Pending
         })
     }

@@ -107,7 +107,8 @@ impl Gateway {
 
     fn finish(&self, client: &mut Client, mut turn: Turn) {
         self.run(client.link.store(&mut turn));
-        self.run(client.link.settle(&mut turn));
+        self.run(client.link.flush(&mut turn));
+        self.run(client.link.deliver(&mut turn));
         let mut bytes = &turn.out.bytes[..];
         while let Some(size) = size_of_next(bytes).unwrap() {
             client.inbox.push(Packet::decode(bytes.split_off(..size).unwrap()).unwrap().unwrap());
