@@ -7,6 +7,7 @@ mod devices;
 mod fixture;
 mod kafka_api;
 mod lifecycle;
+mod rights;
 mod routes;
 mod security;
 mod settings;

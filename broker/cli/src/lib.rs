@@ -16,6 +16,7 @@ mod topics;
 mod uplink;
 mod users;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -54,12 +55,22 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
     env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info"))
         .format_target(false)
         .init();
-    let outcome = match command {
-        Command::Serve(args) => serve::run(*args),
+    match run(std::env::args_os().collect()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs a command line, which begins with the program's name. Wrong arguments end the process.
+pub fn run(arguments: Vec<OsString>) -> anyhow::Result<()> {
+    match Command::parse_from(&arguments) {
+        Command::Serve(args) => serve::run(*args, &arguments),
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topics(args) => topics::run(args),
@@ -72,12 +83,5 @@ pub fn main() -> ExitCode {
         Command::Reset(args) => reset::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Check(args) => check::run(args),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
     }
 }

@@ -9,6 +9,7 @@ mod tables;
 mod uplink;
 mod volatile;
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::rc::Rc;
@@ -31,8 +32,8 @@ use self::parts::Parts;
 use self::reload::Reloading;
 pub use self::settings::Args;
 
-pub fn run(args: Args) -> Result<()> {
-    let args = args.with_config_file()?;
+pub fn run(args: Args, command_line: &[OsString]) -> Result<()> {
+    let args = args.with_config_file(command_line)?;
     let data_dir = args.data_dir()?;
     let in_folder = || format!("cannot use the data folder {data_dir:?}");
     let (listeners, routes) = (listeners::plan(&args)?, args.routes()?);

@@ -14,6 +14,7 @@ mod packets;
 mod port;
 mod process;
 mod readings;
+pub mod samples;
 mod secured;
 mod sensors;
 mod usage;

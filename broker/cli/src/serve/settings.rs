@@ -1,6 +1,7 @@
 //! The gateway's settings. A flag beats the environment, which beats the file; all three use the flag's name.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -102,15 +103,12 @@ impl Args {
     }
 
     /// Parses the command line again, with the file's values as the defaults.
-    pub fn with_config_file(self) -> Result<Self> {
+    pub fn with_config_file(self, command_line: &[OsString]) -> Result<Self> {
         warn_of_unknown_variables();
         let Some(path) = &self.config else { return Ok(self) };
         let (command, tables) = command_with_defaults(path)
             .with_context(|| format!("cannot use the configuration file {path:?}"))?;
-        Ok(Self {
-            tables,
-            ..Self::from_arg_matches(&command.try_get_matches_from(std::env::args_os().skip(1))?)?
-        })
+        Ok(Self { tables, ..Self::from_arg_matches(&command.try_get_matches_from(&command_line[1..])?)? })
     }
 
     pub fn data_dir(&self) -> Result<PathBuf> {
