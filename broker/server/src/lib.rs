@@ -18,6 +18,8 @@ use dormouse_node::Node;
 use smol::LocalExecutor;
 use smol::future::FutureExt;
 
+pub use crate::groups::{GroupLag, group_lags};
+
 /// How a listener's clients prove who they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Authentication {

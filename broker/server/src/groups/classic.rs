@@ -17,6 +17,8 @@ use uuid::Uuid;
 pub(crate) use self::member::Member;
 use super::{Client, Context, MAX_MEMBERS, MAX_NAME_BYTES, MEMBER_BYTES, Millis, text};
 
+/// Clients offer one to three. Finding those that all members share takes the square of this.
+const MAX_PROTOCOLS: usize = 32;
 /// A newcomer cannot send heartbeats while it waits, so it may be long dead.
 const NEWCOMER_TIMEOUT_MS: Millis = 5 * 60_000;
 /// The first version of JoinGroup whose newcomers are given an id, and must come back with it.
@@ -91,6 +93,11 @@ impl Classic {
         version: i16,
         client: Client,
     ) -> Result<Receiver<JoinGroupResponse>, Code> {
+        let names = request.protocols.iter().map(|protocol| &protocol.name).chain([&request.protocol_type]);
+        let mut names = names.chain(&request.group_instance_id);
+        if request.protocols.len() > MAX_PROTOCOLS || names.any(|name| name.len() > MAX_NAME_BYTES) {
+            return Err(Code::InvalidRequest);
+        }
         let (reply, answer) = channel::bounded(1);
         let mut joiner = Member::new(request, client);
         let invitation = self.invited.iter().position(|(id, _)| *id == joiner.id);
@@ -107,9 +114,6 @@ impl Classic {
         } else {
             Some(self.find(&joiner.id, instance)?)
         };
-        if instance.is_some_and(|instance| instance.len() > MAX_NAME_BYTES) {
-            return Err(Code::InvalidRequest);
-        }
         if known.is_none() && invitation.is_none() && self.members.len() + self.invited.len() >= MAX_MEMBERS {
             return Err(Code::GroupMaxSizeReached);
         }

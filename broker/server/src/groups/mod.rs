@@ -8,9 +8,12 @@ pub(crate) mod classic;
 pub(crate) mod consumer;
 mod coordinator;
 mod group;
+mod lag;
 mod ledger;
 mod offsets;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod unread;
 
 use std::cell::RefCell;
@@ -29,9 +32,10 @@ use smol::future::FutureExt;
 pub(crate) use self::coordinator::Coordinator;
 use self::coordinator::Failure;
 pub(crate) use self::group::{Committer, Group, Membership};
+pub use self::lag::{GroupLag, group_lags};
 pub(crate) use self::offsets::Committed;
 
-/// The longest name of a group, a member or an instance.
+/// The longest name of a group, a member, an instance or a protocol.
 pub(crate) const MAX_NAME_BYTES: usize = 255;
 const MAX_MEMBERS: usize = 256;
 /// What a group's members may hold together. All of it must fit in one batch.
@@ -88,6 +92,7 @@ impl Groups {
 
     /// Coordinates whenever this node should. It returns only if the stored groups cannot be understood.
     pub(crate) async fn run(self: Rc<Self>) -> io::Error {
+        let _answering = lag::answer(self.clone());
         let coordinate = self.node.while_coordinator(async || {
             loop {
                 match Box::pin(self.coordinate()).await {

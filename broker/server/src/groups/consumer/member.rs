@@ -176,9 +176,9 @@ impl Member {
         (self.epoch, self.must_release_by) = (STEP_OUT, None);
     }
 
-    /// Frees what it no longer `owned`, and revokes what is not in its target. Says whether anything changed.
+    /// Frees what is not `owned` (sorted), and revokes what is not in its target. Says whether anything changed.
     pub(super) fn release(&mut self, now: Millis, owned: Option<&[PartitionId]>) -> bool {
-        let is_owned = |it: &Holding| owned.is_none_or(|owned| owned.contains(&it.partition));
+        let is_owned = |it: &Holding| owned.is_none_or(|owned| owned.binary_search(&it.partition).is_ok());
         if self.holdings.iter().any(|it| it.is_revoked && is_owned(it)) {
             return false;
         }
