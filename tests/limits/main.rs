@@ -4,6 +4,7 @@ mod cuts;
 mod idle;
 mod large;
 mod memory;
+mod tls;
 
 use std::path::PathBuf;
 
@@ -30,6 +31,8 @@ struct Options {
 enum Limit {
     /// Peak resident memory under each kind of load (the default)
     Memory(memory::Options),
+    /// Peak resident memory with many TLS connections, beside strangers
+    Tls(tls::Options),
     /// Writes while there is nothing to do
     Idle(idle::Options),
     /// Start-up and lookups with much stored
@@ -42,6 +45,7 @@ fn main() {
     let Options { limit, binary, disk, .. } = Options::parse();
     match limit.unwrap_or_else(|| Limit::Memory(memory::Options::parse_from([""]))) {
         Limit::Memory(options) => memory::run(&options, &binary, &disk),
+        Limit::Tls(options) => tls::run(&options, &binary),
         Limit::Idle(options) => idle::run(&options, &binary, &disk),
         Limit::Large(options) => large::run(&options, &binary, &disk),
         Limit::Cuts(options) => cuts::run(&options, &binary, &disk),

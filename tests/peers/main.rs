@@ -4,5 +4,6 @@ mod clients;
 mod compatibility;
 mod faults;
 mod main_job;
+mod security;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

@@ -1,12 +1,18 @@
 //! TLS, logins and secrets, through the commands and the uplink.
 
 use std::fs;
+use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 
-use dormouse_harness::{Certificates, Client, Gateway, Link, Outcome, Port, Secured, run, wait_until};
+use dormouse_harness::{
+    Certificates, Client, Gateway, Link, Outcome, Port, Secured, beside_strangers, own_client, run,
+    wait_until,
+};
 use dormouse_net::Secret;
-use dormouse_net::client::{Address, Error, Reply, Security};
+use dormouse_net::client::{Error, Reply, Security};
+use dormouse_net::sasl::{Hash, scram};
+use kafka_protocol::messages::{ApiVersionsRequest, SaslHandshakeRequest};
 
 use crate::{DORMOUSE, dormouse};
 
@@ -199,19 +205,13 @@ fn an_uplink_shows_a_refusal_and_takes_a_new_password_and_resumes_tls() {
     wait_until("it arrives", || reader.end_offset("readings", 0) == Ok(1));
     assert!(!gateway.process().log().contains(&password) && !gateway.process().log().contains("outdated"));
 
-    let security = Security::tls(Some(ca.into()), None);
-    let security = security.with_password("plain".parse().unwrap(), "site".into(), Secret::Known(password));
+    let security = centre.plain_login("site", &password);
     let [first_bytes, second_bytes] = [(); 2].map(|()| {
-        let client = client_of(centre.tls_address(), security.clone());
+        let client = own_client(centre.tls_address(), security.clone());
         smol::block_on(client.metadata(Some(&[]))).unwrap();
         client.traffic_bytes()
     });
     assert!(second_bytes + 300 < first_bytes, "{first_bytes} bytes, then {second_bytes}");
-}
-
-pub fn client_of(broker: SocketAddr, security: Security) -> dormouse_net::client::Client {
-    let address: Address = broker.to_string().parse().unwrap();
-    dormouse_net::client::Client::new(address, dormouse_harness::PATIENCE, 4 << 20).with_security(security)
 }
 
 #[test]
@@ -221,7 +221,7 @@ fn only_the_clusters_secret_makes_a_peer_and_it_works_on_every_listener() {
         DORMOUSE,
         &format!("cluster-secret-file = {:?}", files.write("secret", CLUSTER_SECRET)),
     );
-    let ask = |address, security| smol::block_on(client_of(address, security).ask("between-nodes", &[]));
+    let ask = |address, security| smol::block_on(own_client(address, security).ask("between-nodes", &[]));
     let peer = |secret: &str, has_tls| Security::peer(Secret::Known(secret.into()), has_tls);
     let (open, scram) = (site.gateway.address(), site.scram_address());
     for (address, has_tls) in
@@ -239,4 +239,54 @@ fn only_the_clusters_secret_makes_a_peer_and_it_works_on_every_listener() {
         );
     }
     assert!(ask(site.mutual_address(), Security::tls(Some(site.files.path("ca.pem").into()), None)).is_err());
+}
+
+#[test]
+fn old_clients_log_in_with_bare_messages() {
+    let site = Secured::start(DORMOUSE, "");
+    let (password, mut client) = (site.add_user("ann", "--admin"), Client::connect(site.scram_address()));
+    let refused = Client::connect(site.scram_address())
+        .call(&SaslHandshakeRequest::default().with_mechanism("PLAIN".into()), 0);
+    assert_eq!((refused.error_code, refused.mechanisms.len()), (33, 2), "PLAIN needs TLS");
+    client.call(&SaslHandshakeRequest::default().with_mechanism("SCRAM-SHA-512".into()), 0);
+    let exchange = |message: Vec<u8>| {
+        let mut length = (message.len() as u32).to_be_bytes();
+        client.socket().write_all(&[&length[..], &message].concat()).unwrap();
+        client.socket().read_exact(&mut length).unwrap();
+        let mut reply = vec![0; u32::from_be_bytes(length) as usize];
+        client.socket().read_exact(&mut reply).map(|()| reply).unwrap()
+    };
+    let (scram, greeting) = scram::Client::greet(Hash::Sha512, "ann");
+    let (proof, due) = scram.prove(&password, &exchange(greeting)).unwrap();
+    assert_eq!(exchange(proof), due);
+    client.create_topic("t", 1);
+}
+
+#[test]
+fn a_stranger_gets_small_requests_and_few() {
+    let site = Secured::start(DORMOUSE, "");
+    let versions = Client::frame(&ApiVersionsRequest::default(), 0, 0);
+    for (bytes, most_bytes) in [(1_000_000_u32.to_be_bytes().to_vec(), 0), (versions.repeat(30), 4000)] {
+        let (client, mut answers) = (Client::connect(site.scram_address()), Vec::new());
+        client.socket().write_all(&bytes).unwrap();
+        let ended = client.socket().read_to_end(&mut answers);
+        assert!(
+            ended.is_ok() || ended.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset)
+        );
+        assert!(answers.len() <= most_bytes, "{} bytes", answers.len());
+    }
+}
+
+#[test]
+fn users_get_in_and_work_beside_idle_slow_and_wrong_ones() {
+    let site = Secured::start(DORMOUSE, "memory = '16MiB'");
+    site.add_user("ann", "--admin");
+    let produce = format!("produce t {} {}", password_of(&site, "ann"), trust(&site.files));
+    let mut early = site.log_in("ann");
+    // More than the 64 that may wait at once.
+    beside_strangers(&site, 100, || {
+        at(site.tls_address(), &produce, "one\n").success();
+        assert_eq!(early.values("t"), ["one"]);
+    });
+    assert!(site.gateway.process().log().contains("slow to authenticate"));
 }

@@ -18,6 +18,7 @@ mod readings;
 pub mod samples;
 mod secured;
 mod sensors;
+mod strangers;
 mod usage;
 mod wait;
 
@@ -33,6 +34,7 @@ pub use outages::Outages;
 pub use port::Port;
 pub use process::{Outcome, Process, run};
 pub use readings::Reading;
-pub use secured::{Certificates, Secured};
+pub use secured::{Certificates, Secured, own_client};
+pub use strangers::beside_strangers;
 pub use usage::{folder_bytes, memory_mib};
 pub use wait::{PATIENCE, wait_until};

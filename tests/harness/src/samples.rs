@@ -7,10 +7,11 @@ use kafka_protocol::protocol::{Request, StrBytes};
 
 use crate::{Client, Producer};
 
-/// The topic that the samples use, the one that they create, and their group.
+/// The topic that the samples use.
 pub const TOPIC: &str = "topic";
 const NEW_TOPIC: &str = "new-topic";
 const GROUP: &str = "group";
+const NEW_GROUP: &str = "new-group";
 
 /// An operation on a resource, in Kafka's numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -203,10 +204,13 @@ fn groups() -> Vec<Sample> {
         sample(&[group(READ)], |_, it: &mut LeaveGroupRequest| it.group_id = text(GROUP)),
         sample(&[group(DESCRIBE)], |_, it: &mut DescribeGroupsRequest| it.groups.push(text(GROUP))),
         sample(&[group(DELETE)], |_, it: &mut DeleteGroupsRequest| it.groups_names.push(text(GROUP))),
-        sample(&[group(READ), topic(DESCRIBE)], |_, it: &mut ConsumerGroupHeartbeatRequest| {
-            (it.group_id, it.member_id, it.rebalance_timeout_ms) = (text(GROUP), text("m"), 10_000);
-            (it.subscribed_topic_names, it.topic_partitions) = (Some(vec![text(TOPIC)]), Some(vec![]));
-        }),
+        sample(
+            &[Right { name: NEW_GROUP, ..group(READ) }, topic(DESCRIBE)],
+            |_, it: &mut ConsumerGroupHeartbeatRequest| {
+                (it.group_id, it.member_id, it.rebalance_timeout_ms) = (text(NEW_GROUP), text("m"), 10_000);
+                (it.subscribed_topic_names, it.topic_partitions) = (Some(vec![text(TOPIC)]), Some(vec![]));
+            },
+        ),
         sample(&[group(DESCRIBE)], |_, it: &mut ConsumerGroupDescribeRequest| it.group_ids.push(text(GROUP))),
         // It leaves out what the user may not see.
         sample(&[], |_, _: &mut ListGroupsRequest| {}),

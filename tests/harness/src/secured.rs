@@ -4,11 +4,13 @@ use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use dormouse_net::sasl::{Hash, scram};
+use dormouse_net::Secret;
+use dormouse_net::client::{self, Address, Security};
+use dormouse_net::sasl::{Hash, Mechanism, scram};
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 use tempfile::TempDir;
 
-use crate::{Client, Gateway, Outcome, Port, dormouse_command, run};
+use crate::{Client, Gateway, Outcome, PATIENCE, Port, dormouse_command, run};
 
 /// A folder in which `dormouse certificate` has made an authority, and a certificate for 127.0.0.1.
 pub struct Certificates {
@@ -109,6 +111,12 @@ impl Secured {
         printed.trim().to_owned()
     }
 
+    /// The settings for sending a password inside TLS, by PLAIN.
+    pub fn plain_login(&self, user: &str, password: &str) -> Security {
+        let tls = Security::tls(Some(self.files.path("ca.pem").into()), None);
+        tls.with_password(Mechanism::Plain, user.into(), Secret::Known(password.into()))
+    }
+
     /// A connection on which a user has logged in.
     pub fn log_in(&self, user: &str) -> Client {
         let mut client = Client::connect(self.scram_address());
@@ -130,4 +138,10 @@ impl Secured {
         assert_eq!(send(proof), due);
         client
     }
+}
+
+/// The client that the uplink and the commands use.
+pub fn own_client(broker: SocketAddr, security: Security) -> client::Client {
+    let address: Address = broker.to_string().parse().unwrap();
+    client::Client::new(address, PATIENCE, 4 << 20).with_security(security)
 }

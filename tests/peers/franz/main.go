@@ -59,6 +59,7 @@ func check(err error) {
 }
 
 func connect(options ...kgo.Opt) *kgo.Client {
+	options = append(options, security()...)
 	client, err := kgo.NewClient(append(options, kgo.SeedBrokers(*broker), kgo.DefaultProduceTopic(*topic))...)
 	check(err)
 	return client

@@ -10,6 +10,7 @@ use smol::LocalExecutor;
 use smol::future::FutureExt;
 
 use super::*;
+use crate::client::{Address, Client, Security};
 use crate::{Listener, Socket};
 
 type Stream = StreamOwned<ClientConnection, TcpStream>;
@@ -128,4 +129,27 @@ fn a_damaged_record_ends_only_its_own_connection() {
             check_echo(&mut honest, 2, 10);
         }
     });
+}
+
+#[test]
+fn a_certificate_from_another_time_points_at_the_clock() {
+    for (from, until, expected) in
+        [(2090, 2091, "clock is probably wrong"), (2001, 2002, "unless this machine's clock")]
+    {
+        let (folder, key) = (tempfile::tempdir().unwrap(), rcgen::KeyPair::generate().unwrap());
+        let mut dated = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        [dated.not_before, dated.not_after] = [from, until].map(|year| rcgen::date_time_ymd(year, 1, 1));
+        let issued = Issued { certificate: dated.self_signed(&key).unwrap().pem(), key: key.serialize_pem() };
+        let identity = save(folder.path(), "dated", issued);
+        let security = Security::tls(Some(identity.certificate.clone()), None);
+        let tls = ServerTls::load(identity, ClientCertificates::NotAsked).unwrap();
+        let listener = Listener::bind(([127, 0, 0, 1], 0).into()).unwrap().with_tls(Some(tls));
+        let address: Address = listener.local_addr().to_string().parse().unwrap();
+        let client =
+            Client::new(address, std::time::Duration::from_secs(60), 1 << 20).with_security(security);
+        let (pool, executor) = (Budget::new(1 << 20), LocalExecutor::new());
+        let server = async { panic!("{}", listener.serve(&executor, &pool, echo).await) };
+        let error = smol::block_on(executor.run(client.metadata(None).or(server))).unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
 }
