@@ -4,6 +4,7 @@ mod clients;
 mod compatibility;
 mod faults;
 mod main_job;
+mod mqtt;
 mod security;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

@@ -2,6 +2,7 @@
 
 mod admin;
 mod principal;
+mod remembered;
 mod rule;
 mod rules;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use std::rc::Rc;
 
 pub use admin::{ListedUser, UsersRequest};
 pub use principal::{Principal, User};
+pub use remembered::Remembered;
 pub use rule::{Operation, Resource, ResourceKind, Rule};
 pub use rules::MAX_RULES;
 use serde::Serialize;

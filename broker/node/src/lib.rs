@@ -47,7 +47,7 @@ mod tests;
 
 pub use access::{
     AccessError, Account, Channel, Credential, ListedUser, MAX_RULES, MAX_USERS, Operation, Principal,
-    Resource, ResourceKind, Rule, User, UsersRequest, check_user_name,
+    Remembered, Resource, ResourceKind, Rule, User, UsersRequest, check_user_name,
 };
 pub use append::Pending;
 pub use check::{Report, check};

@@ -47,10 +47,10 @@ pub struct Sample {
     pub call: Call,
 }
 
-fn sample<R: Request<Response: std::fmt::Debug> + 'static>(rights: &[Right], build: fn(i16, &mut R)) -> Sample
-where
-    R: Default,
-{
+fn sample<R: Request<Response: std::fmt::Debug> + Default + 'static>(
+    rights: &[Right],
+    build: fn(i16, &mut R),
+) -> Sample {
     let request = move |version| {
         let mut request = R::default();
         build(version, &mut request);
