@@ -20,7 +20,11 @@ const PRIVATE_KEYS: [i16; 1] = [QUESTION_KEY];
 
 /// Kafka's errors for a topic, a group, the cluster and a transactional id.
 fn is_refusal(response: &str) -> bool {
-    [29, 30, 31, 53].iter().any(|code| response.replace(" }", ",").contains(&format!("error_code: {code},")))
+    // Before version 3 it has no error code, and Kafka too answers with nothing.
+    response.starts_with("DescribeLogDirs") && response.contains("results: []")
+        || [29, 30, 31, 53]
+            .iter()
+            .any(|code| response.replace(" }", ",").contains(&format!("error_code: {code},")))
 }
 
 fn set_rules(operator: &mut Client, allowed: &[Right], denied: Option<Right>) {
