@@ -2,9 +2,12 @@
 
 mod clients;
 mod compatibility;
+mod differential;
 mod faults;
+mod lifecycle;
 mod main_job;
 mod mqtt;
 mod security;
+mod tools;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");
