@@ -130,6 +130,11 @@ fn unsafe_or_senseless_settings_are_refused() {
         (format!("--listen 0.0.0.0:0 --tls-cert {certificate} --tls-key {key}"), "--auth password"),
         (format!("--config {open_table}"), "--allow-anonymous"),
         ("--local-listen 0.0.0.0:0".into(), "loopback"),
+        (format!("--tls-cert {certificate} --tls-key {key}"), "no listener uses --tls-cert"),
+        (
+            format!("--tls --tls-cert {certificate} --tls-key {key} --tls-client-ca {certificate}"),
+            "--auth certificate",
+        ),
         ("--tls".into(), "dormouse certificate"),
         (format!("--tls --tls-cert {certificate} --tls-key {other_key}"), "is not the key of"),
         (format!("--tls --tls-cert {certificate} --tls-key {certificate}"), "no PEM private key"),

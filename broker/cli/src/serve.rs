@@ -47,6 +47,7 @@ pub fn run(args: Args, command_line: &[OsString]) -> Result<()> {
     dormouse_uplink::check(&routes, &Memory::new(args.memory))?;
     lines::sources(&args)?;
     mqtt::plan(&args)?;
+    args.protection.check_all_is_used()?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());

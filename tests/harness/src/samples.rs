@@ -199,7 +199,12 @@ fn groups() -> Vec<Sample> {
             (protocol.name, protocol.metadata) =
                 (text("range"), Bytes::from_static(b"\0\0\0\0\0\x01\0\x05topic\0\0\0\0"));
         }),
-        sample(&[group(READ)], |_, it: &mut SyncGroupRequest| it.group_id = text(GROUP)),
+        sample(&[group(READ)], |version, it: &mut SyncGroupRequest| {
+            it.group_id = text(GROUP);
+            if version >= 5 {
+                (it.protocol_type, it.protocol_name) = (Some(text("consumer")), Some(text("range")));
+            }
+        }),
         sample(&[group(READ)], |_, it: &mut HeartbeatRequest| it.group_id = text(GROUP)),
         sample(&[group(READ)], |_, it: &mut LeaveGroupRequest| it.group_id = text(GROUP)),
         sample(&[group(DESCRIBE)], |_, it: &mut DescribeGroupsRequest| it.groups.push(text(GROUP))),

@@ -1,5 +1,6 @@
 //! The Kafka listeners, and how each is protected.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -40,6 +41,9 @@ pub struct Protection {
     /// The file that holds the secret by which a cluster's nodes know one another
     #[arg(long, env = "DORMOUSE_CLUSTER_SECRET_FILE", value_name = "FILE")]
     cluster_secret_file: Option<PathBuf>,
+    /// Whether any listener has taken the certificate, and the clients' authorities.
+    #[arg(skip)]
+    in_use: Cell<(bool, bool)>,
 }
 
 /// One `[[listener]]` of the configuration file.
@@ -66,7 +70,22 @@ impl Protection {
     pub fn server_tls(&self, clients: ClientCertificates) -> Result<ServerTls> {
         let (certificate, key) = (self.tls_cert.clone().zip(self.tls_key.clone()))
             .context("TLS needs --tls-cert and --tls-key; `dormouse certificate` makes them")?;
+        self.in_use.update(|(_, asks)| (true, asks || !matches!(clients, ClientCertificates::NotAsked)));
         Ok(ServerTls::load(Identity { certificate, key }, clients)?)
+    }
+
+    /// Once every listener is planned. Whoever gives a certificate expects it to protect something.
+    pub fn check_all_is_used(&self) -> Result<()> {
+        let (has_tls, asks_clients) = self.in_use.get();
+        ensure!(
+            has_tls || self.tls_cert.is_none(),
+            "no listener uses --tls-cert; give --auth password, or --tls"
+        );
+        ensure!(
+            asks_clients || self.tls_client_ca.is_none(),
+            "no listener uses --tls-client-ca; give --auth certificate"
+        );
+        Ok(())
     }
 
     pub fn cluster_secret(&self) -> Option<Secret> {

@@ -55,7 +55,6 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) async fn accept(tcp: &Tcp, tls: &ServerTls, pool: &Budget) -> io::Result<Self> {
         let (loaded, idle_bytes) = (tls.current(), STATE_BYTES + 2 * SMALL_BYTES);
-        let no_room = || io::Error::other("the memory budget has no room for another connection");
         let base_bytes = idle_bytes + HANDSHAKE_BYTES + loaded.chain_bytes;
         let memory =
             pool.try_take(base_bytes).filter(|_| pool.free_bytes() >= pool.capacity_bytes() / RECORDS_SHARE);
@@ -195,7 +194,15 @@ impl Session {
                 "it sent a TLS record or handshake message of over 16 KiB",
             )));
         }
-        ready!(self.poll_room(context, total_bytes, if is_under_way { 0 } else { UNDER_WAY_BYTES }))?;
+        if engine.connection.is_handshaking() {
+            // A stranger is refused rather than kept waiting, and an outsize one gets nothing that is scarce.
+            let spared_bytes = if total_bytes > HANDSHAKE_BYTES { self.pool.capacity_bytes() / 2 } else { 0 };
+            if !self.charge(total_bytes, 0, spared_bytes) {
+                return Poll::Ready(Err(no_room()));
+            }
+        } else {
+            ready!(self.poll_room(context, total_bytes, if is_under_way { 0 } else { UNDER_WAY_BYTES }))?;
+        }
         let (engine, mut outcome) = (self.engine(), Poll::Pending);
         _ = append(&mut engine.incoming, total_bytes - held_bytes, |buffer| {
             outcome = tcp.poll_read(context, buffer);
@@ -253,4 +260,8 @@ impl Session {
         (more_bytes == 0 || more_bytes + spared_bytes <= self.pool.free_bytes())
             && self.memory.try_resize(bytes)
     }
+}
+
+fn no_room() -> io::Error {
+    io::Error::other("the memory budget has no room for another connection")
 }
