@@ -22,9 +22,12 @@ const GRACE: Duration = Duration::from_millis(500);
 const SHARE: usize = 4;
 const STRANGER_BYTES: usize = 14 << 10;
 const MAX_SEATS: usize = 256;
+/// While less than one part in this many of the pool is free, there are only a few seats.
+const SCARCE_SHARE: usize = 16;
+const MIN_SEATS: usize = 8;
 
 pub(crate) struct Lobby {
-    seat_count: usize,
+    sessions: Budget,
     strangers: RefCell<Vec<Rc<Stranger>>>,
     left: Event,
 }
@@ -43,18 +46,25 @@ pub(crate) struct Seat {
 
 impl Lobby {
     pub(crate) fn new(sessions: &Budget) -> Rc<Self> {
-        let seat_count = (sessions.capacity_bytes() / SHARE / STRANGER_BYTES).clamp(1, MAX_SEATS);
-        Rc::new(Self { seat_count, strangers: RefCell::default(), left: Event::new() })
+        Rc::new(Self { sessions: sessions.clone(), strangers: RefCell::default(), left: Event::new() })
     }
 
     pub(crate) async fn seat(self: &Rc<Self>, socket: Socket) -> Seat {
-        while self.strangers.borrow().len() >= self.seat_count {
+        while self.strangers.borrow().len() >= self.seat_count() {
             self.evict_dawdler();
             self.left.listen().or(async { _ = Timer::after(GRACE / 4).await }).await;
         }
         let stranger = Rc::new(Stranger { socket, dawdled: Cell::default() });
         self.strangers.borrow_mut().push(stranger.clone());
         Seat { lobby: self.clone(), stranger }
+    }
+
+    fn seat_count(&self) -> usize {
+        let capacity_bytes = self.sessions.capacity_bytes();
+        if self.sessions.free_bytes() < capacity_bytes / SCARCE_SHARE {
+            return MIN_SEATS;
+        }
+        (capacity_bytes / SHARE / STRANGER_BYTES).clamp(MIN_SEATS, MAX_SEATS)
     }
 
     fn evict_dawdler(&self) {

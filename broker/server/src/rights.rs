@@ -11,12 +11,12 @@ use crate::connection::Connection;
 const COMMANDS: [&str; 5] = ["cluster", "devices", "status", "uplink", "users"];
 
 impl Connection {
-    /// Whether it may send what only nodes send to one another. Without a secret, an open listener cannot tell.
+    /// Whether it may send what only nodes send to one another. Nodes on one machine need no secret.
     pub(crate) fn is_peer(&self) -> bool {
         match *self.principal.borrow() {
             Principal::Peer => true,
-            Principal::Anonymous | Principal::Operator => self.options.cluster_secret.is_none(),
-            Principal::Stranger | Principal::User(_) => false,
+            Principal::Operator => self.options.cluster_secret.is_none(),
+            Principal::Anonymous | Principal::Stranger | Principal::User(_) => false,
         }
     }
 
