@@ -11,6 +11,7 @@ mod tables;
 mod uplink;
 mod volatile;
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::rc::Rc;
@@ -33,8 +34,8 @@ use self::parts::Parts;
 use self::reload::Reloading;
 pub use self::settings::Args;
 
-pub fn run(args: Args) -> Result<()> {
-    let args = args.with_config_file()?;
+pub fn run(args: Args, command_line: &[OsString]) -> Result<()> {
+    let args = args.with_config_file(command_line)?;
     let data_dir = args.data_dir()?;
     let in_folder = || format!("cannot use the data folder {data_dir:?}");
     let (listeners, routes) = (listeners::plan(&args)?, args.routes()?);
@@ -46,6 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     dormouse_uplink::check(&routes, &Memory::new(args.memory))?;
     lines::sources(&args)?;
     mqtt::plan(&args)?;
+    args.protection.check_all_is_used()?;
     if args.check {
         println!("The settings are valid.");
         return Ok(());
