@@ -7,9 +7,14 @@ use kafka_protocol::ResponseError as Code;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::ledger::{Change, ENTRY_BYTES};
-use super::stored::{self, Kind};
+use super::ledger::ENTRY_BYTES;
+use super::stored::{self, Kind, Page};
 use super::{Committer, Coordinator, Millis, PartitionId};
+
+/// The most that an offset takes in its page, beside its metadata.
+const OFFSET_BYTES: usize = 20;
+/// The pages of one commit must fit in one batch, with their keys.
+const MAX_COMMIT_BYTES: usize = 512 << 10;
 
 /// Where a group is in one partition.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,21 +40,7 @@ impl Coordinator {
         let partitions: Vec<_> = offsets.keys().copied().collect();
         let committed = self.update(name, |group, context| {
             group.check_commit(context.now, who, &partitions)?;
-            let (mut changes, mut more_bytes) = (Vec::with_capacity(offsets.len()), 0);
-            for (&partition, committed) in offsets {
-                let key = stored::offset_key(name, partition);
-                // A group that is there already can always move on.
-                more_bytes += match self.ledger.get(&key).as_deref().and_then(stored::decode_offset) {
-                    Some(old) if old == *committed => continue,
-                    Some(old) => committed.metadata.len().saturating_sub(old.metadata.len()),
-                    None => ENTRY_BYTES + key.len() + committed.metadata.len(),
-                };
-                changes.push((key, Some(stored::encode(committed))));
-            }
-            if more_bytes > 0 && !self.admit(more_bytes) {
-                return Err(Code::CoordinatorNotAvailable);
-            }
-            self.ledger.change(changes);
+            self.store(name, &partitions, offsets)?;
             group.has_offsets |= !offsets.is_empty();
             group.set_retention(retention_ms);
             Ok(())
@@ -58,28 +49,29 @@ impl Coordinator {
     }
 
     pub(crate) fn offset(&self, name: &str, partition: PartitionId) -> Option<Committed> {
-        stored::decode_offset(&self.ledger.get(&stored::offset_key(name, partition))?)
+        let mut page = self.page(&stored::page_key(name, partition)).into_iter();
+        page.find(|&(index, _)| index == partition.1).map(|(_, committed)| committed)
     }
 
     /// All of a group's offsets.
     pub(crate) fn offsets(&self, name: &str) -> BTreeMap<PartitionId, Committed> {
         let mut offsets = BTreeMap::new();
-        self.ledger.scan(&stored::key(name, Kind::Offset, &[]), &mut |key, value| {
-            offsets.extend(stored::partition_of(key).zip(stored::decode_offset(value)));
+        self.ledger.scan(&stored::key(name, Kind::Offsets, &[]), &mut |key, value| {
+            if let Some((topic, page)) = stored::topic_of(key).zip(stored::decode_page(value)) {
+                offsets.extend(page.into_iter().map(|(index, committed)| ((topic, index), committed)));
+            }
         });
         offsets
     }
 
-    /// About what a group's offsets take in memory.
-    pub(crate) fn offset_bytes(&self, name: &str) -> usize {
-        let mut bytes = 0;
-        self.ledger
-            .scan(&stored::key(name, Kind::Offset, &[]), &mut |_, value| bytes += ENTRY_BYTES + value.len());
-        bytes
-    }
-
     pub(crate) fn delete_offsets(&self, name: &str, partitions: &[PartitionId]) {
-        self.remove(name, partitions.iter().map(|&it| (stored::offset_key(name, it), None)).collect());
+        for &partition in partitions {
+            let key = stored::page_key(name, partition);
+            let mut page = self.page(&key);
+            page.retain(|&(index, _)| index != partition.1);
+            self.ledger.change(vec![(key, (!page.is_empty()).then(|| stored::encode(&page)))]);
+        }
+        self.note_deletions(name);
     }
 
     /// The users' topics, by id.
@@ -92,16 +84,56 @@ impl Coordinator {
     pub(super) fn forget_deleted_topics(&self) {
         let names: Vec<_> = self.groups().keys().cloned().collect();
         let topics = if names.is_empty() { return } else { self.topics() };
-        let is_gone = |key: &[u8]| stored::partition_of(key).is_some_and(|(id, _)| !topics.contains_key(&id));
+        let is_gone = |key: &[u8]| stored::topic_of(key).is_some_and(|id| !topics.contains_key(&id));
         for name in names {
-            self.remove(&name, self.ledger.deletions(&stored::key(&name, Kind::Offset, &[]), &is_gone));
+            let deletions = self.ledger.deletions(&stored::key(&name, Kind::Offsets, &[]), &is_gone);
+            if !deletions.is_empty() {
+                self.ledger.change(deletions);
+                self.note_deletions(&name);
+            }
         }
     }
 
-    fn remove(&self, name: &str, deletions: Vec<Change>) {
-        if !deletions.is_empty() {
-            self.ledger.change(deletions);
-            self.update(name, |group, _| group.has_offsets = self.offset_bytes(name) > 0);
+    fn note_deletions(&self, name: &str) {
+        self.update(name, |group, _| group.has_offsets = !self.offsets(name).is_empty());
+    }
+
+    fn page(&self, key: &[u8]) -> Page {
+        self.ledger.get(key).as_deref().and_then(stored::decode_page).unwrap_or_default()
+    }
+
+    /// Queues the pages that `offsets` change. `partitions` are its keys.
+    fn store(
+        &self,
+        name: &str,
+        partitions: &[PartitionId],
+        offsets: &BTreeMap<PartitionId, Committed>,
+    ) -> Result<(), Code> {
+        // It leaves the numbers' own lengths out, so that a group that is there already can always move on.
+        let size = |page: &Page| page.iter().map(|(_, it)| OFFSET_BYTES + it.metadata.len()).sum::<usize>();
+        let (mut changes, mut more_bytes, mut total_bytes) = (Vec::new(), 0, 0);
+        for neighbours in partitions.chunk_by(|&a, &b| stored::share_a_page(a, b)) {
+            let key = stored::page_key(name, neighbours[0]);
+            let mut page = self.page(&key);
+            let old_bytes = size(&page);
+            for partition @ &(_, index) in neighbours {
+                match page.binary_search_by_key(&index, |&(index, _)| index) {
+                    Ok(at) => page[at].1.clone_from(&offsets[partition]),
+                    Err(at) => page.insert(at, (index, offsets[partition].clone())),
+                }
+            }
+            more_bytes += size(&page).saturating_sub(old_bytes);
+            more_bytes += if old_bytes == 0 { ENTRY_BYTES + key.len() } else { 0 };
+            total_bytes += size(&page);
+            if total_bytes > MAX_COMMIT_BYTES {
+                return Err(Code::InvalidCommitOffsetSize);
+            }
+            changes.push((key, Some(stored::encode(&page))));
         }
+        if more_bytes > 0 && !self.admit(more_bytes) {
+            return Err(Code::CoordinatorNotAvailable);
+        }
+        self.ledger.change(changes);
+        Ok(())
     }
 }
