@@ -97,7 +97,11 @@ async fn serve(
     let Some(node) = opened.with_context(|| format!("cannot open the data folder {data_dir:?}"))? else {
         return Ok(());
     };
-    log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
+    if node.is_serving() {
+        log::info!("gateway {:?} keeps its data in {data_dir:?}", node.gateway_name());
+    } else {
+        log::info!("node {} keeps its data in {data_dir:?}, and looks for its cluster", node.id());
+    }
 
     let mut parts = Parts::new(executor);
     if let Some(network) = &devices {

@@ -161,9 +161,21 @@ impl Consensus {
         Some(self.run(async move |raft| _ = raft.change_membership(change, false).await))
     }
 
-    /// On the leader, asks another voter to take over.
-    pub fn hand_over(&self, to: Voter) -> BoxedLocal<()> {
-        self.run(async move |raft| _ = raft.trigger().transfer_leader(to).await)
+    /// On the leader, asks one of the `fit` voters to take over, if any has every entry. Another would refuse.
+    pub fn hand_over(&self, fit: &BTreeSet<Voter>) -> BoxedLocal<()> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let whole = metrics
+            .replication
+            .iter()
+            .flatten()
+            .filter(|(_, at)| at.map(|it| it.index) >= metrics.last_log_index);
+        let successor = whole.map(|(&id, _)| id).find(|id| fit.contains(id));
+        self.run(async move |raft| {
+            if let Some(successor) = successor {
+                raft.trigger().transfer_leader(successor).await.ok();
+            }
+        })
     }
 
     fn run<T: 'static>(&self, work: impl AsyncFnOnce(Raft) -> T + 'static) -> BoxedLocal<T> {

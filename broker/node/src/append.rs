@@ -193,7 +193,7 @@ impl Node {
     ) -> Result<Pending, Error> {
         let bytes = batch.as_ref().map_or(0, |batch| batch.batch().bytes().len());
         let _waiting = self.0.waiting_appends.clone();
-        let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.lock().await) };
+        let _turn = if partition.is_internal() { None } else { Some(self.0.append_turn.take().await) };
         loop {
             match self.try_append(partition, &mut batch, order, only_in)? {
                 Attempt::Done(pending) => return Ok(pending),

@@ -6,6 +6,16 @@
 use dormouse_cluster::Metadata;
 use uuid::Uuid;
 
+/// Seeds this thread's random numbers from the system, since boards without a clock all start at the same time.
+/// A simulation seeds them itself.
+pub(crate) fn seed() {
+    fastrand::seed(Uuid::new_v4().as_u64_pair().1);
+}
+
+pub(crate) fn random_id() -> Uuid {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid()
+}
+
 /// Gives `metadata` a new id and name if it has none, or if they are another board's. Returns whether it did.
 pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>, given_name: Option<&str>) -> bool {
     let (owner, board) = (metadata.board, board.map_or(0, hash));
@@ -13,7 +23,7 @@ pub(crate) fn claim(metadata: &mut Metadata, board: Option<&str>, given_name: Op
     if !has_moved && !metadata.cluster_id.is_nil() {
         return false;
     }
-    let id = Uuid::new_v4().as_u128();
+    let id = random_id().as_u128();
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     (metadata.cluster_id, metadata.board) = (Uuid::from_u128(id), board);
     let old_name = std::mem::replace(&mut metadata.gateway_name, format!("{host}-{:08x}", id >> 96));

@@ -7,14 +7,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_base::{Clock, LogId, Memory, NodeId, Offset, throttled, time};
+use dormouse_base::{Clock, LogId, Memory, NodeId, Offset, Turn, throttled, time};
 use dormouse_cluster::{Leadership, Metadata};
 use dormouse_consensus::Tasks;
 use dormouse_storage::{Disk, Limits, Storage, Store};
 use event_listener::{Event, EventListener};
 use smol::channel::{self, Sender};
 use smol::future::{BoxedLocal, FutureExt};
-use smol::lock::Mutex;
 use smol::{LocalExecutor, Task};
 use uuid::Uuid;
 
@@ -105,7 +104,7 @@ pub(crate) struct Shared {
     /// The metadata has changed, or whether this node is serving.
     pub(crate) cluster_changed: Event,
     /// Held by the first append that waits for room, so that small ones cannot starve a large one.
-    pub(crate) append_turn: Mutex<()>,
+    pub(crate) append_turn: Turn,
     /// Each append that waits holds a clone.
     pub(crate) waiting_appends: Rc<()>,
     pub(crate) refused_firsts: RefCell<RefusedFirsts>,
@@ -133,6 +132,9 @@ impl Node {
         config: Config,
         executor: &LocalExecutor<'_>,
     ) -> Result<Self, Error> {
+        if config.simulation.is_none() {
+            crate::identity::seed();
+        }
         let limits = Limits::new(config.memory.storage_bytes, config.disk_bytes);
         let limits = config.simulation.as_ref().map_or(limits, |simulation| simulation.limits);
         let Storage { store, journal, archive, lost_offsets } = loop {
@@ -164,7 +166,7 @@ impl Node {
             consensus_failure: OnceCell::new(),
             cluster: OnceCell::new(),
             cluster_changed: Event::new(),
-            append_turn: Mutex::new(()),
+            append_turn: Turn::default(),
             waiting_appends: Rc::new(()),
             refused_firsts: RefCell::default(),
             metadata: RefCell::default(),

@@ -10,12 +10,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dormouse_base::time::{Timer, within};
-use dormouse_base::{Budget, Grant, LeaderEpoch, Offset};
+use dormouse_base::{Budget, Grant, LeaderEpoch, Offset, Turn};
 use dormouse_cluster::Metadata;
 use dormouse_records::{BatchBuilder, Codec, MAX_BATCH_BYTES, ValidBatch};
 use event_listener::{Event, EventListener};
 use smol::Task;
-use smol::lock::Mutex;
 
 use crate::read::Scanned;
 use crate::sequence::Order;
@@ -43,7 +42,7 @@ struct Table {
     contents: RefCell<Contents>,
     memory: RefCell<Grant>,
     /// Keeps writes out of a rewrite.
-    turn: Mutex<()>,
+    turn: Turn,
     changed: Event,
 }
 
@@ -166,7 +165,7 @@ impl Table {
             owned_in,
             contents: RefCell::default(),
             memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
-            turn: Mutex::new(()),
+            turn: Turn::default(),
             changed: Event::new(),
         });
         table.reload().await?;
@@ -219,7 +218,7 @@ impl Table {
                 continue;
             }
             if let Ok(epoch) = self.partition.leader_epoch() {
-                let _turn = self.turn.lock().await;
+                let _turn = self.turn.take().await;
                 self.rewrite_if_long(epoch).await.ok();
             }
             changed.await;
@@ -228,7 +227,7 @@ impl Table {
 
     /// Takes in what has been committed to a shared table.
     async fn catch_up(&self) -> Result<(), Error> {
-        let _turn = self.turn.lock().await;
+        let _turn = self.turn.take().await;
         let mut next = self.contents.borrow().next;
         let mut take = |scanned: Scanned<'_>| {
             self.take(&mut self.contents.borrow_mut(), scanned);
@@ -256,7 +255,7 @@ impl Table {
 
     async fn write_own(&self, changes: Vec<Change>, epoch: LeaderEpoch) -> Result<(), Error> {
         let batch = batch_of(&changes)?;
-        let turn = self.turn.lock().await;
+        let turn = self.turn.take().await;
         self.rewrite_if_long(epoch).await?;
         self.charge(cost_of(&changes))?;
         let pending = self.node.append_here(&self.partition, batch, Order::Consecutive, Some(epoch)).await;

@@ -6,8 +6,8 @@ use dormouse_base::{LogId, ProducerId, time};
 use dormouse_cluster::{
     Command, Leadership, Metadata, Refusal, Replicas, SettingChanges, TopicMetadata, TopicSettings,
 };
-use uuid::Uuid;
 
+use crate::identity::random_id;
 use crate::partition::TopicState;
 use crate::{Error, Node, Partition, Topic};
 
@@ -63,7 +63,7 @@ impl Node {
         wanted: Replicas,
         settings: TopicSettings,
     ) -> Result<Topic, Error> {
-        let (own_name, id) = (name.to_owned(), Uuid::new_v4());
+        let (own_name, id) = (name.to_owned(), random_id());
         let created = self.propose_afresh(move |metadata, first_log| {
             metadata.check_new_topic(&own_name, partition_count)?;
             let (name, replicas) = (own_name.clone(), metadata.place(partition_count, &wanted)?);
@@ -162,7 +162,7 @@ impl Node {
         if let Some(partition) = known() {
             return Ok(partition);
         }
-        let (name, id) = (name.clone(), Uuid::new_v4());
+        let (name, id) = (name.clone(), random_id());
         let created =
             self.propose_afresh(move |_, log| Ok(Command::CreateTable { name: name.clone(), id, log })).await;
         known().ok_or_else(|| created.err().unwrap_or(Error::Deleted))

@@ -70,7 +70,6 @@ impl Node {
             let (wanted, departed) = wanted_voters(&self.0.metadata.borrow());
             if !wanted.contains(&cluster.voter()) || cluster.vigil.is_unfit() {
                 self.pass_on_control().await;
-                Timer::after(10 * TICK).await;
             } else if let Some(change) = consensus.converge(&wanted) {
                 within(PATIENCE, change).await;
             } else if let Some(node) = departed.filter(|_| consensus.voters().is_subset(&wanted)) {
@@ -85,11 +84,9 @@ impl Node {
         let Some(consensus) = cluster.consensus.get() else { return false };
         let candidates = &consensus.voters() & &wanted_voters(&self.0.metadata.borrow()).0;
         let fit = cluster.all_peers().into_iter().filter(|peer| !peer.vigil.is_suspect());
-        let successor = fit.map(|peer| voter(peer.id, peer.incarnation)).find(|it| candidates.contains(it));
-        if let Some(successor) = successor {
-            consensus.hand_over(successor).await;
-        }
-        successor.is_some()
+        let fit = &fit.map(|peer| voter(peer.id, peer.incarnation)).collect() & &candidates;
+        consensus.hand_over(&fit).await;
+        !fit.is_empty()
     }
 
     async fn next_tick_in_control(&self) {

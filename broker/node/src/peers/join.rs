@@ -6,11 +6,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dormouse_base::time::{Timer, within};
-use dormouse_base::{NodeId, throttled};
+use dormouse_base::{NodeId, Turn, throttled};
 use dormouse_cluster::{Command, Incarnation, Member, Metadata, Refusal, Start, encode};
 use dormouse_consensus::{Consensus, Stored};
 use serde::{Deserialize, Serialize};
-use smol::lock::Mutex;
 
 use super::host::Committed;
 use super::messages::Request;
@@ -68,7 +67,7 @@ impl Node {
             behind: Cell::new(None),
             vigil: Vigil::default(),
             needs_tidying: Cell::new(false),
-            catch_up_turn: Mutex::new(()),
+            catch_up_turn: Turn::default(),
             forgotten_up_to: Cell::new(None),
         };
         self.0.cluster.get_or_init(|| Box::new(cluster));

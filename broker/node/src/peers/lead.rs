@@ -234,13 +234,16 @@ impl Node {
         let (mut wanted, lagging): (Vec<_>, Vec<_>) = replicas.iter().partition(|node| qualifies(node));
         let spare = least.saturating_sub(wanted.len());
         wanted.extend(lagging.into_iter().filter(|node| in_sync.contains(node)).take(spare));
-        let dropped = in_sync.iter().find(|node| !wanted.contains(node));
-        if let Some(node) = dropped {
+        let is_same = wanted.len() == in_sync.len() && wanted.iter().all(|node| in_sync.contains(node));
+        if is_same && !partitions.iter().any(is_unresolved) {
+            return None;
+        }
+        // One that is silent has been reported already.
+        let is_slow = |&&node: &&NodeId| self.peers().peer(node).is_some_and(|peer| !peer.vigil.is_unfit());
+        if let Some(node) = in_sync.iter().filter(|node| !wanted.contains(node)).find(is_slow) {
             let place =
                 if *log == LogId::METADATA { "the gateway's own state".into() } else { self.name_of(*log) };
             throttled!(Warn, "node {node} is not keeping up with {place}, which goes on without it");
-        } else if wanted.len() == in_sync.len() && !partitions.iter().any(is_unresolved) {
-            return None;
         }
         partitions.iter().for_each(|it| _ = it.reign().as_mut().map(|it| it.proposed_at = Some(*version)));
         Some(wanted)

@@ -21,13 +21,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use dormouse_base::{NodeId, time};
+use dormouse_base::{NodeId, Turn, time};
 use dormouse_cluster::{Incarnation, Member, Metadata};
 use dormouse_consensus::{Consensus, Voter};
 use event_listener::Event;
 use smol::Task;
 use smol::future::BoxedLocal;
-use smol::lock::Mutex;
 
 pub use self::admin::{ClusterReport, NodeReport};
 use self::forward::Errands;
@@ -73,7 +72,7 @@ pub(crate) struct Cluster {
     vigil: Vigil,
     needs_tidying: Cell<bool>,
     /// One request at a time catches a follower up, which bounds the memory and the disk time that it takes.
-    catch_up_turn: Mutex<()>,
+    catch_up_turn: Turn,
     /// Leaders have forgotten producers up to this id.
     forgotten_up_to: Cell<Option<i64>>,
 }

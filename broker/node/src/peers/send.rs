@@ -108,7 +108,7 @@ impl Node {
                 lane.postponed.borrow_mut().append(&mut lane.due.borrow_mut());
                 continue;
             }
-            let _turn = if is_in_step { None } else { Some(cluster.catch_up_turn.lock().await) };
+            let _turn = if is_in_step { None } else { Some(cluster.catch_up_turn.take().await) };
             let (parts, sent) = self.gather(&peer, lane).await;
             if parts.is_empty() {
                 continue;

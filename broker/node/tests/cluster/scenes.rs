@@ -154,6 +154,7 @@ fn a_lone_gateway_grows_into_a_cluster_and_can_then_be_destroyed() {
 
         let client = Client { world: world.clone(), notes: Rc::default() };
         client.clone().insist_on(0, 8).await;
+        sleep(100).await;
         assert_eq!(client.insist(async |node| numbers(node, READINGS, 0).await).await, [7, 8]);
         let kept =
             client.insist(async |node| Ok((node.table("own").await?.get(b"key"), node.cluster_id()))).await;
