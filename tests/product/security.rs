@@ -152,6 +152,16 @@ fn unsafe_or_senseless_settings_are_refused() {
 }
 
 #[test]
+fn a_client_that_dials_a_name_is_sent_on_to_that_name() {
+    let files = Certificates::new(DORMOUSE);
+    files.issue("--host localhost").success();
+    let gateway = Gateway::new(DORMOUSE).with("--tls", true).with("--tls-cert", files.path("localhost.pem"));
+    let gateway = gateway.with("--tls-key", files.path("localhost.key")).started();
+    let produce = format!("produce t {} --broker localhost:{}", trust(&files), gateway.address().port());
+    run(&mut dormouse(&produce), "one\n").success();
+}
+
+#[test]
 fn removing_a_user_ends_its_connections() {
     let site = Secured::start(DORMOUSE, "");
     site.command("topics create t").success();

@@ -39,6 +39,12 @@ impl Socket {
         self.0.tcp.stream.local_addr()
     }
 
+    /// The host that the peer dialled: by name if TLS has told, since the certificate may not cover the address.
+    pub fn dialled_host(&self) -> io::Result<String> {
+        let name = self.0.tls.get().and_then(|tls| tls.borrow().dialled_name.clone());
+        name.map_or_else(|| Ok(self.local_addr()?.ip().to_canonical().to_string()), Ok)
+    }
+
     /// Whether it is inside TLS.
     pub fn is_encrypted(&self) -> bool {
         self.0.tls.get().is_some()

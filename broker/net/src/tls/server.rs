@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustls::ServerConfig;
 use rustls::crypto::ring::Ticketer;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::CertifiedKey;
 
 use super::{Identity, binding_of, files, provider};
 
@@ -29,10 +30,33 @@ pub struct ServerTls(Rc<(Identity, ClientCertificates, RefCell<Loaded>)>);
 
 #[derive(Clone)]
 pub(super) struct Loaded {
-    pub(super) config: Arc<ServerConfig>,
+    config: Arc<ServerConfig>,
     pub(super) binding: [u8; 32],
     /// The size of the certificates, which each handshake copies.
     pub(super) chain_bytes: usize,
+}
+
+/// Notes the name that one client asks for, which rustls does not tell otherwise.
+#[derive(Debug)]
+pub(super) struct NameNoter {
+    certificates: Arc<dyn ResolvesServerCert>,
+    pub(super) name: OnceLock<Option<String>>,
+}
+
+impl ResolvesServerCert for NameNoter {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.name.get_or_init(|| hello.server_name().map(String::from));
+        self.certificates.resolve(hello)
+    }
+}
+
+impl Loaded {
+    pub(super) fn for_one_client(&self) -> (Arc<ServerConfig>, Arc<NameNoter>) {
+        let mut config = ServerConfig::clone(&self.config);
+        let noter = Arc::new(NameNoter { certificates: config.cert_resolver, name: OnceLock::new() });
+        config.cert_resolver = noter.clone();
+        (Arc::new(config), noter)
+    }
 }
 
 impl ServerTls {

@@ -40,6 +40,7 @@ pub(crate) struct Session {
     /// Away only during a step of the handshake.
     engine: Option<Box<Engine>>,
     pub(crate) binding: [u8; 32],
+    pub(crate) dialled_name: Option<String>,
     pool: Budget,
     memory: Grant,
     /// What is charged whatever the buffers hold.
@@ -58,9 +59,11 @@ impl Session {
         let base_bytes = idle_bytes + HANDSHAKE_BYTES + loaded.chain_bytes;
         let memory =
             pool.try_take(base_bytes).filter(|_| pool.free_bytes() >= pool.capacity_bytes() / RECORDS_SHARE);
+        let (config, noter) = loaded.for_one_client();
         let mut session = Self {
-            engine: Some(Box::new(Engine::new(loaded.config)?)),
+            engine: Some(Box::new(Engine::new(config)?)),
             binding: loaded.binding,
+            dialled_name: None,
             pool: pool.clone(),
             memory: memory.ok_or_else(no_room)?,
             base_bytes,
@@ -70,6 +73,7 @@ impl Session {
             failure: None,
         };
         session.shake_hands(tcp).await?;
+        session.dialled_name = noter.name.get().cloned().flatten();
         let certificates = session.engine().connection.peer_certificates().unwrap_or_default();
         session.base_bytes = idle_bytes + certificates.iter().map(|it| it.len() + 64).sum::<usize>();
         if session.charge(0, 0, 0) { Ok(session) } else { Err(no_room()) }

@@ -143,10 +143,7 @@ pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBro
 fn this_broker(connection: &Connection) -> Result<(BrokerId, StrBytes, i32), Fault> {
     let (host, port) = match &connection.options.advertised {
         Some(advertised) => (advertised.host.clone(), advertised.port),
-        None => connection
-            .socket
-            .local_addr()
-            .map(|dialled| (dialled.ip().to_canonical().to_string(), dialled.port()))?,
+        None => (connection.socket.dialled_host()?, connection.socket.local_addr()?.port()),
     };
     Ok((BrokerId(connection.node.id().0), host.into(), port.into()))
 }
