@@ -145,14 +145,14 @@ fn describe_partition(node: &Node, partition: &Partition) -> MetadataResponsePar
 
 /// The brokers that this client can use.
 pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
-    let dialled = connection.socket.local_addr()?;
+    let dialled =
+        Address { host: connection.socket.dialled_host()?, port: connection.socket.local_addr()?.port() };
     let describe = |(id, address): (NodeId, Option<String>)| {
         let mut address = address.and_then(|address| address.parse::<Address>().ok());
         if id == connection.node.id() {
             // All nodes should name this one alike, unless the client came by another listener.
-            let own = Address { host: dialled.ip().to_canonical().to_string(), port: dialled.port() };
-            let shared = address.filter(|address| address.port == own.port);
-            address = connection.options.advertised.clone().or(shared).or(Some(own));
+            let shared = address.filter(|address| address.port == dialled.port);
+            address = connection.options.advertised.clone().or(shared).or(Some(dialled.clone()));
         }
         let Address { host, port } = address?;
         Some(
