@@ -146,6 +146,7 @@ pub fn list_offsets(side: &mut Side, version: i16) {
         |side, topic, index| {
             // Kafka may answer with a record that has been deleted.
             let max_timestamp = if side.offset_at(topic, index, -2) == 0 { -3 } else { -1 };
+            let tiered = side.random.i64(-7..=-4);
             let recent_ms = side.now_ms - side.random.i64(-1..20);
             ListOffsetsPartition::default()
                 .with_partition_index(index)
@@ -155,7 +156,7 @@ pub fn list_offsets(side: &mut Side, version: i16) {
                     -2,
                     max_timestamp,
                     max_timestamp,
-                    -4,
+                    tiered,
                     0,
                     recent_ms,
                     recent_ms,
@@ -166,7 +167,7 @@ pub fn list_offsets(side: &mut Side, version: i16) {
     let request = ListOffsetsRequest::default()
         .with_replica_id(side.mostly(-1, &[-2]).into())
         .with_isolation_level(if version >= 2 { side.pick(&[0, 1]) } else { 0 });
-    side.ask(&request.with_topics(topics), version);
+    side.ask(&request.with_timeout_ms(30_000).with_topics(topics), version);
 }
 
 pub fn offset_for_leader_epoch(side: &mut Side, version: i16) {

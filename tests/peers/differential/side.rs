@@ -26,8 +26,7 @@ const FIRST_TOPICS: [(&str, i32); 4] = [("a", 2), ("b", 3), ("c", 1), ("marker",
 const TOPICS: [&str; 12] = ["a", "a", "a", "a", "b", "b", "b", "c", "c", "d", "absent", "no name"];
 /// Topics to make, grow and delete. Groups leave these alone, since Kafka tells its coordinator late.
 const PASSING_TOPICS: [&str; 7] = ["c", "c", "d", "d", "e", "e", "no name"];
-const CHANGE_METADATA: [ApiKey; 6] = [
-    ApiKey::Metadata,
+const CHANGE_METADATA: [ApiKey; 5] = [
     ApiKey::CreateTopics,
     ApiKey::CreatePartitions,
     ApiKey::DeleteTopics,

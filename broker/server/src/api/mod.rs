@@ -35,7 +35,7 @@ use crate::wire::{self, Input, Output};
 const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, 0..=9),
     (ApiKey::Fetch, 4..=12),
-    (ApiKey::ListOffsets, 1..=7),
+    (ApiKey::ListOffsets, 1..=11),
     (ApiKey::Metadata, 0..=12),
     (ApiKey::OffsetCommit, 2..=9),
     (ApiKey::OffsetFetch, 1..=9),

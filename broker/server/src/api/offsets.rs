@@ -26,6 +26,10 @@ use crate::fault::Fault;
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const MAX_TIMESTAMP: i64 = -3;
+/// The first record that is not only in tiered storage. The kinds below it ask about that storage, which is empty.
+const EARLIEST_LOCAL: i64 = -4;
+/// The last kind of offset that each version from 6 on knows.
+const LAST_KINDS: [i64; 6] = [EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, -5, -5, -6];
 /// In place of a replica's id: asks for the end of the log, not the high watermark.
 const DEBUGGING_REPLICA: i32 = -2;
 
@@ -41,7 +45,7 @@ pub(super) async fn list_offsets(mut call: Call<'_>) -> Result<(), Fault> {
                 ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
             let found = async {
                 allowed.clone()?;
-                if wanted.timestamp < if call.head.version >= 7 { MAX_TIMESTAMP } else { EARLIEST } {
+                if wanted.timestamp < LAST_KINDS[call.head.version.max(6) as usize - 6] {
                     return Err(Denial::new(
                         Code::UnsupportedVersion,
                         "this kind of offset needs a later version",
@@ -78,7 +82,8 @@ async fn find(
     let offset = match timestamp_ms {
         LATEST if wants_log_end => node.log_end(partition),
         LATEST => partition.high_watermark(),
-        EARLIEST => partition.start(),
+        EARLIEST | EARLIEST_LOCAL => partition.start(),
+        ..EARLIEST_LOCAL => return Ok(None),
         _ => {
             let _batch = call.reserve(MAX_BATCH_BYTES).await;
             smol::future::yield_now().await;

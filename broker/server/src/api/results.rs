@@ -9,7 +9,7 @@ use crate::fault::Fault;
 use crate::wire::Output;
 
 /// What one result costs, with a topic's settings or a reason.
-const RESULT_BYTES: usize = 1536;
+const RESULT_BYTES: usize = 2048;
 
 /// A response that is encoded as its results come, since they are several times larger as structures.
 pub(super) struct Results {
@@ -18,9 +18,9 @@ pub(super) struct Results {
 }
 
 impl Results {
-    /// Waits for room for `count` results.
+    /// Waits for room for `count` results, and for the names that they repeat from the request.
     pub(super) async fn begin(call: &mut Call<'_>, count: usize, is_flexible: bool) -> Result<Self, Fault> {
-        let grant = call.reserve(results_bytes(count)? + call.grant.bytes() / 4).await;
+        let grant = call.reserve(results_bytes(count)? + call.grant.bytes()).await;
         let (mut output, throttle_ms) = (Output::new(call.head.correlation_id, is_flexible), 0);
         output.i32(throttle_ms).length(Some(count));
         Ok(Self { output, grant })
