@@ -12,15 +12,16 @@ use super::Host;
 use crate::groups::{Committed, Committer, Coordinator, Groups, ledger};
 
 const OUTSIDER: Committer = Committer { member: "", instance: None, epoch: -1, version: 8 };
+const PARTITIONS: [i32; 2] = [0, 19];
 const DAY_MS: u64 = 86_400_000;
 
-/// Runs a node with a topic of two partitions.
+/// Runs a node with a topic of two pages of partitions.
 fn with_groups<T>(disk: &SimDisk, test: impl AsyncFnOnce(&Node, Rc<Coordinator>, Topic) -> T) -> T {
     let executor = LocalExecutor::new();
     smol::block_on(executor.run(async {
         let config = Config { memory: Memory::new(Memory::MIN_BYTES), ..Config::default() };
         let node = Node::open(disk.mount(), config, &executor).await.unwrap();
-        node.create_topic("readings", 2, TopicSettings::default()).await.ok();
+        node.create_topic("readings", 20, TopicSettings::default()).await.ok();
         let groups = Groups::new(&node);
         let _running = executor.spawn(groups.clone().run());
         let outcome = test(&node, groups.coordinator().await.unwrap(), node.topic("readings").unwrap()).await;
@@ -29,7 +30,7 @@ fn with_groups<T>(disk: &SimDisk, test: impl AsyncFnOnce(&Node, Rc<Coordinator>,
     }))
 }
 
-/// Commits one offset for both partitions.
+/// Commits one offset for a partition in each page.
 async fn commit(
     coordinator: &Coordinator,
     group: &str,
@@ -38,7 +39,7 @@ async fn commit(
     note: usize,
 ) -> Result<(), Code> {
     let committed = Committed { offset, leader_epoch: -1, metadata: "x".repeat(note) };
-    let offsets = [0, 1].map(|index| ((topic.id(), index), committed.clone()));
+    let offsets = PARTITIONS.map(|index| ((topic.id(), index), committed.clone()));
     coordinator.commit(group, OUTSIDER, &offsets.into(), None)?;
     coordinator.settled().await
 }
@@ -53,7 +54,7 @@ fn a_power_cut_keeps_each_acknowledged_commit_whole_and_none_is_ahead_of_the_log
                 let partition = &topic.partitions()[0];
                 for (group, acknowledged) in ["a", "b"].iter().zip(acknowledged) {
                     let [first, second] =
-                        [0, 1].map(|at| coordinator.offset(group, (topic.id(), at)).map(|it| it.offset));
+                        PARTITIONS.map(|at| coordinator.offset(group, (topic.id(), at)).map(|it| it.offset));
                     assert_eq!(first, second, "seed {seed}: a commit was torn");
                     assert!(
                         (acknowledged..=Some(partition.high_watermark().0)).contains(&first),
@@ -127,6 +128,29 @@ fn offsets_go_with_their_topic_and_their_memory_comes_back() {
         names.iter().for_each(|name| coordinator.delete(name).unwrap());
         coordinator.settled().await.unwrap();
         assert_eq!(pool.free_bytes(), free_bytes);
+    });
+}
+
+#[test]
+fn committing_or_deleting_an_offset_leaves_its_neighbours_alone() {
+    with_groups(&SimDisk::new(1), async |_, coordinator, topic| {
+        let (mut random, mut model) = (fastrand::Rng::with_seed(1), std::collections::BTreeMap::new());
+        for offset in 0..300 {
+            let partitions = [(); 3].map(|()| (topic.id(), random.i32(0..20)));
+            if random.bool() {
+                let committed = Committed { offset, leader_epoch: 1, metadata: offset.to_string() };
+                let offsets = partitions.map(|partition| (partition, committed.clone())).into();
+                coordinator.commit("a", OUTSIDER, &offsets, None).unwrap();
+                model.extend(offsets);
+            } else {
+                coordinator.delete_offsets("a", &partitions);
+                model.retain(|partition, _| !partitions.contains(partition));
+            }
+            // Some changes are in the table, some are being written, and some wait.
+            yield_now().await;
+            assert_eq!(coordinator.offsets("a"), model);
+            assert_eq!(coordinator.offset("a", partitions[0]).as_ref(), model.get(&partitions[0]));
+        }
     });
 }
 
