@@ -229,7 +229,8 @@ async fn verify(client: &Client) -> Result<(), String> {
             if notes.state.borrow().iter().any(|(key, number)| latest.get(key) != Some(number)) {
                 return Err(format!("node {id} has {latest:?}, not {:?}", notes.state));
             }
-            for (batch, offset) in notes.sleepers.borrow().clone() {
+            let sleepers = notes.sleepers.borrow().clone();
+            for (batch, offset) in sleepers {
                 let resend = async |node: Node| {
                     node.append(&partition(&node, STATE, 0)?, batch).await?.committed().await
                 };
