@@ -55,7 +55,7 @@ impl<'a> Batch<'a> {
     /// Checks Kafka's checksum.
     pub fn verify(&self) -> Result<(), Error> {
         let stated = u32::from_be_bytes(field(self.0, header::CHECKSUM_AT));
-        let intact = stated == crc_fast::crc32_iscsi(&self.0[header::ATTRIBUTES_AT..]);
+        let intact = stated == crate::crc32c(&self.0[header::ATTRIBUTES_AT..]);
         if intact { Ok(()) } else { Err(Error::Checksum) }
     }
 

@@ -123,7 +123,7 @@ impl Header {
         put(&self.producer_epoch.to_be_bytes());
         put(&self.base_sequence.to_be_bytes());
         put(&self.record_count.to_be_bytes());
-        let checksum = crc_fast::crc32_iscsi(&batch[ATTRIBUTES_AT..]);
+        let checksum = crate::crc32c(&batch[ATTRIBUTES_AT..]);
         batch[CHECKSUM_AT..ATTRIBUTES_AT].copy_from_slice(&checksum.to_be_bytes());
     }
 

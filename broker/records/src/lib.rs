@@ -15,6 +15,7 @@
 
 mod batch;
 mod builder;
+mod checksum;
 mod codec;
 mod error;
 mod excerpt;
@@ -26,6 +27,7 @@ pub mod varint;
 
 pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
+pub use checksum::{Crc32c, crc32c};
 pub use codec::Codec;
 pub use error::Error;
 pub use excerpt::Excerpt;

@@ -12,9 +12,8 @@
 
 use std::io;
 
-use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 use dormouse_base::LogId;
-use dormouse_records::varint;
+use dormouse_records::{Crc32c, crc32c, varint};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -56,7 +55,7 @@ pub(crate) fn write_body(
     block_bytes: usize,
     packer: &mut Packer,
 ) -> io::Result<Head> {
-    let mut body = Body { file, buffer: Vec::new(), digest: Digest::new(CrcAlgorithm::Crc32Iscsi) };
+    let mut body = Body { file, buffer: Vec::new(), digest: Crc32c::default() };
     body.push(LogId(0), &[&zstd::bulk::compress(&snapshot.state, 1)?])?;
     for (log, pieces) in snapshot.tails {
         let mut pieces = &pieces[..];
@@ -65,14 +64,14 @@ pub(crate) fn write_body(
         }
     }
     body.drain()?;
-    let (body_bytes, body_checksum) = (body.digest.get_amount(), body.digest.finalize() as u32);
+    let (body_bytes, body_checksum) = (body.digest.size_bytes(), body.digest.finalize());
     Ok(Head { salt, journal_position, is_final: snapshot.is_final, body_bytes, body_checksum })
 }
 
 struct Body<'a> {
     file: &'a dyn File,
     buffer: Vec<u8>,
-    digest: Digest,
+    digest: Crc32c,
 }
 
 impl Body<'_> {
@@ -89,7 +88,7 @@ impl Body<'_> {
     }
 
     fn drain(&mut self) -> io::Result<()> {
-        self.file.write_at(&self.buffer, PAGE_BYTES + self.digest.get_amount())?;
+        self.file.write_at(&self.buffer, PAGE_BYTES + self.digest.size_bytes())?;
         self.digest.update(&self.buffer);
         self.buffer.clear();
         Ok(())
@@ -102,7 +101,7 @@ pub(crate) fn publish(disk: &dyn Disk, names: [&str; 2], head: &Head) -> io::Res
     bytes[..8].copy_from_slice(MAGIC);
     bytes[8..12].copy_from_slice(&u32::from(VERSION).to_le_bytes());
     postcard::to_slice(head, &mut bytes[12..HEAD_BYTES - 4]).map_err(io::Error::other)?;
-    let checksum = crc32_iscsi(&bytes[..HEAD_BYTES - 4]);
+    let checksum = crc32c(&bytes[..HEAD_BYTES - 4]);
     bytes[HEAD_BYTES - 4..HEAD_BYTES].copy_from_slice(&checksum.to_le_bytes());
 
     let (first, second) = (disk.open(names[0])?, disk.open(names[1])?);
@@ -128,7 +127,7 @@ impl Checkpoint {
         let mut bytes = [0; HEAD_BYTES];
         file.read_at(&mut bytes, 0)?;
         let (checked, checksum) = bytes.split_at(HEAD_BYTES - 4);
-        if !checked.starts_with(MAGIC) || checksum != crc32_iscsi(checked).to_le_bytes() {
+        if !checked.starts_with(MAGIC) || checksum != crc32c(checked).to_le_bytes() {
             return Ok(None);
         }
         let version = u32::from_le_bytes([bytes[8], bytes[9], bytes[10], bytes[11]]);
@@ -138,7 +137,7 @@ impl Checkpoint {
         let Ok(head) = postcard::from_bytes::<Head>(&checked[12..]) else { return Ok(None) };
         let mut body = vec![0; head.body_bytes.min(file_bytes) as usize];
         let read = file.read_at(&mut body, PAGE_BYTES)?;
-        Ok((read as u64 == head.body_bytes && crc32_iscsi(&body) == head.body_checksum)
+        Ok((read as u64 == head.body_bytes && crc32c(&body) == head.body_checksum)
             .then_some(Self { head, body }))
     }
 

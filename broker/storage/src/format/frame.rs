@@ -7,7 +7,7 @@
 //! The header's checksum also covers the folder's secret salt and the place where the frame belongs. So neither
 //! recycled bytes, nor a misdirected write, nor a record made to look like a frame can pass for one.
 
-use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
+use dormouse_records::{Crc32c, crc32c};
 use serde::{Deserialize, Serialize};
 
 use super::VERSION;
@@ -52,9 +52,9 @@ impl Frame {
 
     /// The header for the body made of `parts`.
     pub(crate) fn over<'a>(parts: impl IntoIterator<Item = &'a [u8]>, fields: [u64; 3]) -> Self {
-        let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+        let mut digest = Crc32c::default();
         parts.into_iter().for_each(|part| digest.update(part));
-        Self { body_bytes: digest.get_amount() as usize, body_checksum: digest.finalize() as u32, fields }
+        Self { body_bytes: digest.size_bytes() as usize, body_checksum: digest.finalize(), fields }
     }
 
     pub(crate) fn encode(&self, place: Place) -> [u8; Self::BYTES] {
@@ -88,7 +88,7 @@ impl Frame {
 
     /// Whether `body` is what this header was made for.
     pub(crate) fn covers(&self, body: &[u8]) -> bool {
-        body.len() == self.body_bytes && crc32_iscsi(body) == self.body_checksum
+        body.len() == self.body_bytes && crc32c(body) == self.body_checksum
     }
 
     /// The size of header and body together.
@@ -102,7 +102,7 @@ fn header_checksum(header: &[u8; Frame::BYTES], place: Place) -> [u8; 4] {
     covered[..16].copy_from_slice(&place.salt.0);
     covered[16..32].copy_from_slice([place.file, place.position].map(u64::to_le_bytes).as_flattened());
     covered[32..].copy_from_slice(&header[..CHECKED_BYTES]);
-    crc32_iscsi(&covered).to_le_bytes()
+    crc32c(&covered).to_le_bytes()
 }
 
 #[cfg(test)]
