@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Metadata, SettingChanges, Start, TopicSettings};
+use crate::{Metadata, Moves, SettingChanges, Start, TopicSettings};
 
 const VERSION: u8 = 1;
 
@@ -84,7 +84,7 @@ pub enum Command {
     /// Starts to move partitions to other replicas. A topic whose factor a user changes no longer has the default.
     Move {
         /// Each partition's new replicas.
-        moves: Vec<(LogId, Vec<NodeId>)>,
+        moves: Moves,
         /// Whether a user chose them.
         is_assigned: bool,
     },

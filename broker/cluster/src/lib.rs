@@ -17,6 +17,6 @@ pub use command::{Command, Unreadable, decode, encode};
 pub use leadership::{Leadership, Move};
 pub use members::{Incarnation, MAX_NODES, Member, Start};
 pub use metadata::{MAX_PARTITIONS, MAX_TOPICS, Metadata, TopicMetadata};
-pub use placement::Replicas;
+pub use placement::{Moves, Replicas};
 pub use refusal::Refusal;
 pub use settings::{Setting, SettingChanges, TopicSettings, Values};

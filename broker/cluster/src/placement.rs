@@ -21,6 +21,9 @@ pub enum Replicas {
     Assigned(Vec<Vec<NodeId>>),
 }
 
+/// Partitions, each with the replicas that it is to have.
+pub type Moves = Vec<(LogId, Vec<NodeId>)>;
+
 /// A partition in a plan.
 struct Slot {
     log: LogId,
@@ -75,16 +78,16 @@ impl Metadata {
     }
 
     /// The moves that take replicas off nodes that are leaving, and bring topics to the default factor.
-    pub fn needed_moves(&self) -> Vec<(LogId, Vec<NodeId>)> {
+    pub fn needed_moves(&self) -> Moves {
         self.plan(false)
     }
 
     /// Those, and the few more that leave each node with its share of replicas and of leaders.
-    pub fn balancing_moves(&self) -> Vec<(LogId, Vec<NodeId>)> {
+    pub fn balancing_moves(&self) -> Moves {
         self.plan(true)
     }
 
-    fn plan(&self, balances: bool) -> Vec<(LogId, Vec<NodeId>)> {
+    fn plan(&self, balances: bool) -> Moves {
         let mut slots = self.slots();
         slots.iter_mut().for_each(|slot| slot.is_open |= balances);
         self.arrange(&mut slots, balances);

@@ -19,7 +19,7 @@ fn join(metadata: &mut Metadata, node: i32) {
 }
 
 /// Carries out a plan, with every replica catching up at once.
-fn carry_out(metadata: &mut Metadata, plan: fn(&Metadata) -> Vec<(LogId, Vec<NodeId>)>) -> usize {
+fn carry_out(metadata: &mut Metadata, plan: fn(&Metadata) -> Moves) -> usize {
     let moves = plan(metadata);
     let count = moves.len();
     metadata.apply(Command::Move { moves, is_assigned: false }).unwrap();

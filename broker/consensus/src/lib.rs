@@ -10,11 +10,12 @@ mod stored;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
-use openraft::{AsyncRuntime, ChangeMembers, Config, EmptyNode, SnapshotPolicy};
+use openraft::{AsyncRuntime, ChangeMembers, Config, EmptyNode, Instant, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 use smol::future::BoxedLocal;
 
@@ -126,6 +127,13 @@ impl Consensus {
     /// The leader that this member last followed.
     pub fn leader(&self) -> Option<Voter> {
         self.raft.metrics().borrow_watched().current_leader
+    }
+
+    /// How long ago this member last heard from its leader, or as the leader from a majority.
+    pub fn silence(&self) -> Duration {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        metrics.last_quorum_acked.or(metrics.last_leader_contact).map_or(Duration::MAX, |at| at.elapsed())
     }
 
     /// The members that vote.

@@ -147,10 +147,13 @@ impl Node {
         loop {
             Timer::after(MEND_INTERVAL).await;
             let damage = self.store().damage().to_vec();
-            for Damage { log, offsets } in damage {
+            for Damage { log, offsets } in damage.clone() {
                 if let Some(partition) = self.partition(log).filter(|_| log != LogId::METADATA) {
                     self.patch(&partition, offsets).await.ok();
                 }
+            }
+            if self.store().damage() != damage {
+                self.store_mut().request_checkpoint();
             }
         }
     }

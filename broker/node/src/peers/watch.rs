@@ -18,7 +18,7 @@ pub(super) const TICK: Duration = Duration::from_millis(100);
 const PING_INTERVAL: Duration = Duration::from_millis(200);
 /// A node that is silent for this long is taken to be gone. It outlasts a second's pause between two pings.
 pub(super) const SILENCE: Duration = Duration::from_millis(1_500);
-/// A node whose metadata is behind another's for this long has lost the controller.
+/// A node whose metadata is behind another's for this long may have lost the controller.
 const STALENESS: Duration = Duration::from_secs(1);
 /// A node whose card has not finished a flush in this long is unfit to lead.
 const STALL: Duration = Duration::from_secs(10);
@@ -208,7 +208,9 @@ impl Node {
         let mut heard: Vec<_> = voters.iter().copied().map(heard_at).collect();
         heard.sort_by_key(|&at| Reverse(at));
         cluster.behind.set(cluster.behind.get().filter(|&(index, _)| index > cluster.applied.get()));
-        let is_stale = cluster.behind.get().is_some_and(|(_, since)| now >= since + STALENESS);
+        let is_behind = cluster.behind.get().is_some_and(|(_, since)| now >= since + STALENESS);
+        // With a slow card it is behind too, but still hears the controller.
+        let is_stale = is_behind && cluster.consensus.get().is_some_and(|it| it.silence() >= STALENESS);
         let majority_at = heard.get(voters.len() / 2).copied().flatten().filter(|_| !is_stale);
         cluster.in_touch_until.set(majority_at.map(|at| at + SILENCE));
 
