@@ -74,7 +74,8 @@ pub fn run(broker: &Broker, shape: Shape, lines: &[String], duration: Duration) 
     let starts = broker.end_offsets(shape.partitions);
     let poller = epoll::create(CreateFlags::CLOEXEC).unwrap();
     let connect = |number| {
-        let (plan, mut client) = (Plan::new(shape, number, lines), Client::connect(broker.address()));
+        let plan = Plan::new(shape, number, lines);
+        let mut client = Client::connect_to_leader(broker.address(), TOPIC, plan.partitions[0]);
         epoll::add(&poller, client.socket(), EventData::new_u64(number as u64), EventFlags::IN).unwrap();
         let producers = vec![client.new_producer(); plan.partitions.len()];
         Sender { plan, client, producers, sent: 0, sent_at: Instant::now() }
@@ -152,7 +153,6 @@ fn read_back(
 ) {
     let plans: Vec<_> =
         acknowledged.enumerate().map(|(sender, count)| (Plan::new(shape, sender, lines), count)).collect();
-    let mut client = Client::connect(broker.address());
     for (partition, &start) in (0..).zip(starts) {
         let mut sent = Vec::new();
         for (plan, count) in &plans {
@@ -163,7 +163,8 @@ fn read_back(
                     .map(|number| (plan.key.as_deref(), plan.reading(number))),
             );
         }
-        let stored = client.read(TOPIC, partition, start);
+        let stored =
+            Client::connect_to_leader(broker.address(), TOPIC, partition).read(TOPIC, partition, start);
         let mut stored: Vec<_> =
             stored.iter().map(|record| (record.key.as_deref(), &*record.value)).collect();
         for records in [&mut sent, &mut stored] {

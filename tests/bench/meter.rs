@@ -82,12 +82,12 @@ impl<'a> Meter<'a> {
 }
 
 /// User and system time of all threads.
-fn cpu_time(process_id: u32) -> Duration {
+pub fn cpu_time(process_id: u32) -> Duration {
     clock_getcpuclockid(Pid::from_raw(process_id as i32)).and_then(|clock| clock.now()).unwrap().into()
 }
 
 /// All bytes ever written to the device under `folder`. Flushes first, so that lazy writers are charged too.
-fn device_bytes_written(folder: &Path) -> Option<u64> {
+pub fn device_bytes_written(folder: &Path) -> Option<u64> {
     const SECTORS_WRITTEN_COLUMN: usize = 6;
     const SECTOR_BYTES: u64 = 512;
     let folder = File::open(folder).unwrap();

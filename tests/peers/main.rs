@@ -1,6 +1,7 @@
 //! Dormouse beside real Apache Kafka and real Kafka clients. Run `tests/install-peers` first.
 
 mod clients;
+mod cluster;
 mod compatibility;
 mod differential;
 mod faults;

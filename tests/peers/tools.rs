@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::DORMOUSE;
 
 /// Runs one of Kafka's tools, such as `TopicCommand`, which is what `kafka-topics.sh` starts.
-fn try_tool(gateway: &Gateway, class: &str, arguments: &str) -> Outcome {
+pub fn try_tool(gateway: &Gateway, class: &str, arguments: &str) -> Outcome {
     let mut command = java_tool(&format!("org.apache.kafka.tools.{class}"));
     run(
         command
@@ -22,7 +22,7 @@ fn try_tool(gateway: &Gateway, class: &str, arguments: &str) -> Outcome {
 
 /// What the tool prints, with single spaces between its words.
 #[track_caller]
-fn tool(gateway: &Gateway, class: &str, arguments: &str) -> String {
+pub fn tool(gateway: &Gateway, class: &str, arguments: &str) -> String {
     let outcome = try_tool(gateway, class, arguments);
     // Some of them report a failure and exit with 0.
     assert!(!format!("{outcome:?}").contains("Exception"), "{class} {arguments}: {outcome:?}");
@@ -30,7 +30,7 @@ fn tool(gateway: &Gateway, class: &str, arguments: &str) -> String {
 }
 
 #[track_caller]
-fn assert_shows(output: String, parts: &[&str]) {
+pub fn assert_shows(output: String, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(output.contains(part), "{part:?} is not in: {output}"));
 }
 

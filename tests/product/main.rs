@@ -2,6 +2,7 @@
 
 mod administration;
 mod bad_requests;
+mod cluster;
 mod commands;
 mod devices;
 mod fixture;

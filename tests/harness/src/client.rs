@@ -6,9 +6,12 @@ use std::net::{SocketAddr, TcpStream};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::create_topics_request::{
+    CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
+};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
     CreateTopicsRequest, FetchRequest, InitProducerIdRequest, ListOffsetsRequest, MetadataRequest,
@@ -38,6 +41,19 @@ impl Client {
         socket.set_nodelay(true).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Self { socket: BufReader::new(socket), sent: 0, received: 0 }
+    }
+
+    /// Connects to whichever broker `broker` names as a partition's leader, once that serves it.
+    pub fn connect_to_leader(broker: SocketAddr, topic: &str, partition: i32) -> Self {
+        let (mut asked, mut leader) = (Self::connect(broker), None);
+        wait_until("the partition has a leader", || {
+            let id = asked.partition(topic, partition).map(|it| it.leader_id);
+            let brokers = asked.call(&MetadataRequest::default(), 9).brokers;
+            let named = brokers.iter().find(|it| Some(it.node_id) == id);
+            leader = named.map(|it| Self::connect(SocketAddr::new(it.host.parse().unwrap(), it.port as u16)));
+            leader.as_mut().is_some_and(|it| it.end_offset(topic, partition).is_ok())
+        });
+        leader.unwrap()
     }
 
     /// The socket, for polling it or for writing bytes that are no request.
@@ -124,10 +140,34 @@ impl Client {
         }
     }
 
+    /// Creates a topic with a partition for each list of `replicas`, the first of which leads it.
+    pub fn create_topic_on(&mut self, topic: &str, replicas: impl IntoIterator<Item = Vec<i32>>) {
+        let assign = |(index, nodes): (i32, Vec<i32>)| {
+            let nodes = nodes.into_iter().map(Into::into).collect();
+            CreatableReplicaAssignment::default().with_partition_index(index).with_broker_ids(nodes)
+        };
+        let wanted = CreatableTopic::default()
+            .with_name(name(topic))
+            .with_num_partitions(-1)
+            .with_replication_factor(-1)
+            .with_assignments((0..).zip(replicas).map(assign).collect());
+        let request = CreateTopicsRequest::default().with_topics(vec![wanted]);
+        assert_eq!(self.call(&request, 5).topics[0].error_code.err(), None, "creating {topic}");
+    }
+
     /// The number of partitions of `topic`, if it exists.
     pub fn partition_count(&mut self, topic: &str) -> Option<usize> {
+        self.partitions(topic).map(|partitions| partitions.len())
+    }
+
+    /// A partition's leader and replicas, if it exists.
+    pub fn partition(&mut self, topic: &str, index: i32) -> Option<MetadataResponsePartition> {
+        self.partitions(topic)?.into_iter().find(|partition| partition.partition_index == index)
+    }
+
+    fn partitions(&mut self, topic: &str) -> Option<Vec<MetadataResponsePartition>> {
         let all = self.call(&MetadataRequest::default().with_topics(None), 9).topics;
-        all.iter().find(|listed| listed.name == Some(name(topic))).map(|listed| listed.partitions.len())
+        all.into_iter().find(|listed| listed.name == Some(name(topic))).map(|listed| listed.partitions)
     }
 
     /// A new idempotent producer.

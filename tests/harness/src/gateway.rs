@@ -1,9 +1,9 @@
 //! A `dormouse serve` process.
 
-use std::env;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use tempfile::TempDir;
 
@@ -84,6 +84,19 @@ impl Gateway {
     /// Ends it with SIGKILL.
     pub fn kill(&mut self) {
         self.process = None;
+    }
+
+    /// Kills it and empties its data folder, as if its card had been replaced.
+    pub fn wipe(&mut self) {
+        self.kill();
+        fs::remove_dir_all(self.folder()).and_then(|()| fs::create_dir(self.folder())).unwrap();
+    }
+
+    /// `dormouse` with these arguments, which are split at spaces, against this gateway.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = dormouse_command(&self.program);
+        command.args(arguments.split_whitespace()).args(["--broker", &self.address().to_string()]);
+        command
     }
 
     /// Ends it with SIGTERM.

@@ -8,6 +8,7 @@ mod configs;
 mod groups;
 mod members;
 mod records;
+mod replicas;
 mod side;
 mod topics;
 
@@ -45,6 +46,9 @@ const GENERATORS: &[(ApiKey, Generator)] = &[
     (ApiKey::CreateTopics, topics::create_topics),
     (ApiKey::CreatePartitions, topics::create_partitions),
     (ApiKey::DeleteTopics, topics::delete_topics),
+    (ApiKey::ElectLeaders, replicas::elect_leaders),
+    (ApiKey::AlterPartitionReassignments, replicas::alter_partition_reassignments),
+    (ApiKey::ListPartitionReassignments, replicas::list_partition_reassignments),
     (ApiKey::DescribeConfigs, configs::describe_configs),
     (ApiKey::AlterConfigs, configs::alter_configs),
     (ApiKey::IncrementalAlterConfigs, configs::incremental_alter_configs),
@@ -69,12 +73,8 @@ const NOT_COMPARED: &[(ApiKey, &str)] = &[
     (ApiKey::DescribeAcls, NEEDS_USERS),
     (ApiKey::CreateAcls, NEEDS_USERS),
     (ApiKey::DeleteAcls, NEEDS_USERS),
-    (ApiKey::ElectLeaders, NEEDS_NODES),
-    (ApiKey::AlterPartitionReassignments, NEEDS_NODES),
-    (ApiKey::ListPartitionReassignments, NEEDS_NODES),
 ];
 const NEEDS_USERS: &str = "both brokers run without users or rules here";
-const NEEDS_NODES: &str = "both brokers run alone here";
 
 /// Set `DORMOUSE_TEST_SEEDS` to run more sequences.
 #[test]

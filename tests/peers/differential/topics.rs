@@ -12,7 +12,7 @@ use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRe
 use super::configs::{is_comparable, setting};
 use super::side::Side;
 
-fn replicas(side: &mut Side) -> Vec<BrokerId> {
+pub fn replicas(side: &mut Side) -> Vec<BrokerId> {
     side.mostly(&[1][..], &[&[], &[2], &[1, 1]]).iter().map(|&id| BrokerId(id)).collect()
 }
 

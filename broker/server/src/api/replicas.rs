@@ -40,7 +40,8 @@ pub(super) async fn elect_leaders(mut call: Call<'_>) -> Result<(), Fault> {
     };
     let mut listing = match request.topic_partitions {
         Some(topics) => topics.into_iter().map(|it| named(node, &it.topic, it.partitions)).collect(),
-        None => every(node, |partition| allowed.is_ok() && is_needed(partition)),
+        None if allowed.is_ok() => every(node, is_needed),
+        None => Listing::new(),
     };
     let mut wanted = Vec::new();
     for (_, found) in listing.iter_mut().flat_map(|(_, partitions)| partitions) {
@@ -119,7 +120,9 @@ pub(super) async fn list_reassignments(mut call: Call<'_>) -> Result<(), Fault> 
         let mut topics = request.topics.iter().flatten().filter(|it| *it.name == *partition.topic_name());
         request.topics.is_none() || topics.any(|it| it.partition_indexes.contains(&partition.index()))
     };
-    let listing = every(node, |it| allowed.is_ok() && it.leadership().moving.is_some() && is_asked_for(it));
+    let mut listing =
+        every(node, |it| allowed.is_ok() && it.leadership().moving.is_some() && is_asked_for(it));
+    listing.retain(|(_, partitions)| !partitions.is_empty());
 
     let mut grant = call.reserve(size_bytes(&listing)).await;
     let mut output = Output::new(call.head.correlation_id, true);
@@ -153,7 +156,7 @@ fn every(node: &Node, is_wanted: impl Fn(&Partition) -> bool) -> Listing<Found> 
         let wanted = topic.partitions().iter().filter(|it| is_wanted(it));
         (topic.name().to_owned(), wanted.map(|it| (it.index(), Ok(it.clone()))).collect::<Vec<_>>())
     };
-    node.topics().into_iter().map(list).filter(|(_, partitions)| !partitions.is_empty()).collect()
+    node.topics().into_iter().map(list).collect()
 }
 
 fn size_bytes<T>(listing: &Listing<T>) -> usize {
