@@ -117,9 +117,7 @@ fn a_clean_stop_hands_over_first() {
         let (stopped, start) = (controller(&world), now());
         let other = stopped % 3 + 1;
         world.stop(stopped).await;
-        log::info!("-- stopped");
         world.on(other, async |node| node.topic_or_create("another").await.map(drop)).await.unwrap();
-        log::info!("-- created");
         for index in 0..3 {
             world.on(other, async move |node| write(node, READINGS, index, 1).await).await.unwrap();
         }
