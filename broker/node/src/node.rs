@@ -326,8 +326,11 @@ impl Node {
     }
 
     pub(crate) fn fail(&self, reason: String) {
-        self.0.consensus_failure.get_or_init(|| reason);
-        self.0.failed.notify(usize::MAX);
+        // A stop takes Raft's log away from under it.
+        if self.check_accepting().is_ok() {
+            self.0.consensus_failure.get_or_init(|| reason);
+            self.0.failed.notify(usize::MAX);
+        }
     }
 
     /// The last checkpoint would never end if records kept coming.

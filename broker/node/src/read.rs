@@ -41,7 +41,10 @@ impl Node {
     pub(crate) async fn read_here(&self, partition: &Partition, query: Query) -> Result<Vec<u8>, Error> {
         partition.check_exists()?;
         let (Query { from, until, .. }, log) = (query, partition.log());
-        if !(self.store().span(log).start..=until).contains(&from) {
+        if from > until && self.cluster().is_some() {
+            // The reader has been further under a later leader, of which this one has yet to hear.
+            return Err(Error::NotLeader);
+        } else if !(self.store().span(log).start..=until).contains(&from) {
             return Err(Error::OffsetOutOfRange);
         }
         let mut batches = self.find(partition, query).await?;

@@ -183,7 +183,7 @@ impl Table {
             };
             match self.node.scan(&self.partition, &mut next, &mut take).await {
                 // It was written out again meanwhile.
-                Err(Error::OffsetOutOfRange) if next < self.partition.start() => continue,
+                Err(Error::OffsetOutOfRange) => continue,
                 scanned => scanned?,
             }
             self.contents.replace(Contents { next, ..contents });

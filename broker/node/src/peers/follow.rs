@@ -71,8 +71,9 @@ impl Following<'_> {
         if let Some(from) = doubted_from {
             self.truncate(position(), from).await?;
         }
-        match step.filter(|&(expected, _)| expected == position()) {
+        match step {
             None => {}
+            Some((expected, _)) if expected != position() => return Err(Error::OutOfOrder),
             Some((expected, Step::Correct(correction))) => {
                 let span = node.store().span(log);
                 let end = correction.end(node.store().epochs(log), span);

@@ -100,6 +100,7 @@ impl Node {
         self.look_around();
         self.detach(self.clone().tend_in_sync_sets());
         self.detach(self.clone().mend());
+        self.detach(self.clone().patrol());
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use dormouse_base::time::{self, Timer};
 use dormouse_base::{LogId, Offset, throttled};
 use dormouse_records::{Batch, Batches, Excerpt};
-use dormouse_storage::{Damage, Query};
+use dormouse_storage::{Damage, Query, Read};
 use serde::{Deserialize, Serialize};
 
 use super::messages::Request;
@@ -16,6 +16,10 @@ use crate::read::push_empty_batch;
 use crate::{Error, Node, Partition};
 
 const LOAN_BYTES: usize = 256 << 10;
+/// Soon enough for a gateway that is seldom up for a week.
+const FIRST_PATROL: Duration = Duration::from_secs(600);
+const PATROL_INTERVAL: Duration = Duration::from_secs(7 * 86_400);
+const PATROL_PAUSE: Duration = Duration::from_millis(100);
 const MEND_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What a replica has of some offsets.
@@ -139,6 +143,27 @@ impl Node {
                 partition.is_compacted() || Batches::new(&batches).any(|it| it.header().record_count > 0);
             let end = Batches::new(&batches).last()?.end_offset();
             return Some(if has_records { Loan::Batches(batches.into()) } else { Loan::LostUntil(end) });
+        }
+    }
+
+    /// Reads all that this node holds, slowly. Nobody else reads a follower's old blocks, so damage to them would
+    /// otherwise go unseen until the last good copy was gone.
+    pub(super) async fn patrol(self) {
+        Timer::after(FIRST_PATROL).await;
+        loop {
+            for partition in self.all_partitions().iter().filter(|it| it.leadership().replicas.len() > 1) {
+                let mut from = Offset(0);
+                loop {
+                    let query = Query::new(from, self.store().span(partition.log()).settled, LOAN_BYTES);
+                    let Read::Cold(read) = self.store().read(partition.log(), query) else { break };
+                    match self.read_cold(read).await {
+                        Ok(found) if found.next > from => from = found.next,
+                        _ => break,
+                    }
+                    Timer::after(PATROL_PAUSE).await;
+                }
+            }
+            Timer::after(PATROL_INTERVAL).await;
         }
     }
 

@@ -189,6 +189,9 @@ impl Nemesis {
 async fn verify(client: &Client) -> Result<(), String> {
     let Client { world, notes } = client;
     let all: Vec<_> = world.peers.borrow().iter().copied().collect();
+    // A write that a slow card began may not have ended.
+    sleep(3_000).await;
+    world.until("the cluster was whole", || world.is_whole()).await;
     for &id in &all {
         let table =
             world.on(id, async |node| node.access_table("shared").await.map(|table| table.entries())).await;

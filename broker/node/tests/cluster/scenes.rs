@@ -251,3 +251,21 @@ fn what_is_left_of_a_cluster_can_be_salvaged_and_grown_again() {
         }
     });
 }
+
+#[test]
+fn damage_that_nobody_reads_is_found_and_mended() {
+    run(1, async |world| {
+        let client = three_nodes(&world).await;
+        for number in 1..200 {
+            client.clone().insist_on(0, number).await;
+        }
+        sleep(15_000).await;
+        (0..20).for_each(|_| world.damage(2, ".segment"));
+        sleep(620_000).await;
+        world.stop(2).await;
+        world.start_with(2, |config| Config { salvage: true, ..config });
+        sleep(500).await;
+        let held = world.on(2, async |node| numbers(node, READINGS, 0).await).await.unwrap();
+        assert_eq!(held, Vec::from_iter(0..200));
+    });
+}

@@ -71,6 +71,12 @@ pub(super) async fn fetch(mut call: Call<'_>) -> Result<(), Fault> {
             fetch.deadline = fetch.deadline.min(Instant::now() + PRESSED_WAIT);
         }
     }
+    // A client that is told that its offset is out of range skips records, so this node must be sure that it leads.
+    let is_past_end =
+        |it: &Wanted| it.partition.as_ref().is_ok_and(|partition| it.offset > partition.high_watermark());
+    if fetch.partitions.iter().any(is_past_end) {
+        Box::pin(connection.node.refresh()).await.or(Err(Fault::OutOfTouch))?;
+    }
     let ready_bytes = fetch.wait(connection).await;
     let is_pressed = connection.node.memory().free_payload_bytes() < RESPONSE_BYTES + MAX_BATCH_BYTES / 2;
     let response_bytes = if is_pressed { RESPONSE_BYTES / 8 } else { RESPONSE_BYTES };

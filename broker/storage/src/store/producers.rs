@@ -84,19 +84,21 @@ impl Store {
     }
 
     /// Takes in another replica's page. What they all say lasts once [`is_checkpointed`](Self::is_checkpointed).
-    pub fn adopt_producers(&mut self, id: LogId, page: ProducerPage) {
+    pub fn adopt_producers(&mut self, id: LogId, mut page: ProducerPage) {
+        // Batches past the end will be copied in their turn. The others are settled on the other replica.
+        page.states.retain(|(_, state)| state.latest().end_offset() <= self.span(id).end);
+        self.settle(
+            id,
+            Some(page.states.iter().map(|(_, it)| it.latest().end_offset()).max().unwrap_or_default()),
+        );
         let (log, producers) = (self.state.logs.entry(id).or_default(), &mut self.state.producers);
         producers.forgotten_up_to = producers.forgotten_up_to.max(page.forgotten_up_to);
-        // Batches past the end will be copied in their turn.
-        for (producer, state) in page.states.into_iter().filter(|(_, it)| it.latest().end_offset() <= log.end)
-        {
+        for (producer, state) in page.states {
             let is_newer = |own: &ProducerState| own.latest().end_offset() > state.latest().end_offset();
-            if let Some(first) = log.undo.iter_mut().find(|undo| undo.producer == producer) {
-                if first.end > state.latest().end_offset() && !first.before.as_ref().is_some_and(is_newer) {
-                    first.before = Some(state);
-                }
-            } else if !producers.states.get(&(producer, id)).is_some_and(is_newer) {
-                producers.restore((producer, id), Some(state));
+            match log.undo.iter_mut().find(|undo| undo.producer == producer) {
+                Some(first) => first.before = first.before.filter(is_newer).or(Some(state)),
+                None if producers.states.get(&(producer, id)).is_some_and(is_newer) => {}
+                None => producers.restore((producer, id), Some(state)),
             }
         }
         if page.next.is_none() {
