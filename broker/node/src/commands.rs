@@ -61,8 +61,11 @@ impl Node {
         let was = recorded.unwrap_or(id);
         let others = || loaded.metadata.nodes.iter().filter(|&(&node, _)| node != was);
         let mut invited = BTreeMap::new();
-        if let Some(stored) = &loaded.raft {
-            let is_alone = stored.state().is_some() && others().all(|(_, it)| it.incarnation.is_none());
+        let is_whole = self.has_whole_metadata(&loaded);
+        if loaded.raft.is_some() || !is_whole && self.store().is_replicated() {
+            // What was lost may be that others joined, and they would carry on without this node.
+            let has_state = loaded.raft.as_ref().is_some_and(|stored| stored.state().is_some());
+            let is_alone = is_whole && has_state && others().all(|(_, it)| it.incarnation.is_none());
             if !config.salvage && !is_alone {
                 return self.resume_in_cluster(loaded, id).await;
             }
@@ -123,6 +126,10 @@ impl Node {
         Ok(loaded)
     }
 
+    fn has_whole_metadata(&self, loaded: &Loaded) -> bool {
+        loaded.lost_records == 0 && self.store().doubted_from(LogId::METADATA).is_none()
+    }
+
     async fn start_alone(&self, loaded: Loaded, was: NodeId, lost_offsets: i64) -> Result<(), Error> {
         let (Loaded { mut metadata, raft, lost_records, .. }, config) = (loaded, &self.0.config);
         let is_reshaped = raft.is_some() || !metadata.nodes.keys().eq([&self.id()]);
@@ -154,13 +161,18 @@ impl Node {
     }
 
     async fn resume_in_cluster(&self, loaded: Loaded, id: NodeId) -> Result<(), Error> {
-        let Loaded { metadata, membership, raft, lost_records } = loaded;
+        let is_whole = self.has_whole_metadata(&loaded);
+        let Loaded { metadata, membership, raft, .. } = loaded;
         if let Some(own) = membership.as_ref().map(|it| it.node).filter(|&own| own != id) {
             return Err(Refusal::Node(format!("it belongs to node {own}, not to node {id}")).into());
         }
         let mut addresses = membership.as_ref().map(|it| it.addresses.clone()).unwrap_or_default();
         addresses.extend(metadata.nodes.iter().map(|(&node, member)| (node, member.address.clone())));
-        let is_whole = lost_records == 0 && self.store().doubted_from(LogId::METADATA).is_none();
+        if addresses.is_empty() && self.0.config.peers.is_empty() {
+            return Err(
+                Refusal::Node("it belongs to a cluster, which needs --node-id and --peers".into()).into()
+            );
+        }
         let (membership, stored) = match membership.zip(raft) {
             Some(whole) if is_whole => whole,
             damaged => {
@@ -176,11 +188,6 @@ impl Node {
                 (membership, Stored::default())
             }
         };
-        if addresses.is_empty() && self.0.config.peers.is_empty() {
-            return Err(
-                Refusal::Node("it belongs to a cluster, which needs --node-id and --peers".into()).into()
-            );
-        }
         self.0.metadata.replace(stored.state().map(decode).transpose()?.unwrap_or_default());
         self.enter_cluster(membership, stored, addresses)
     }

@@ -240,7 +240,12 @@ impl Partition {
     }
 
     pub(crate) fn retention(&self) -> Retention {
-        let own = self.0.retention.get();
+        let mut own = self.0.retention.get();
+        let is_whole = self.leadership().in_sync.len() == self.leadership().replicas.len();
+        if let Some(policy) = own.compaction.as_mut().filter(|_| !is_whole) {
+            // A replica that missed a tombstone would keep its key for ever.
+            policy.tombstone_age = std::time::Duration::MAX;
+        }
         let Some(mirrored) = self.0.mirrored.get() else { return own };
         // A compacted topic is state: its oldest records may be the only ones of their keys.
         let expendable = if self.is_compacted() { Offset(0) } else { mirrored };

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use dormouse_base::{LogId, Offset};
 use serde::{Deserialize, Serialize};
 
+use crate::Cut;
 use crate::disk::{File, PAGE_BYTES};
 use crate::format::{Frame, Pack, Packer, Place, Salt};
 
@@ -39,9 +40,9 @@ pub(crate) enum Change {
     Remove {
         log: LogId,
     },
-    Truncate {
+    Cut {
         log: LogId,
-        end: Offset,
+        cut: Cut,
     },
     /// It comes before the appends of its commit, and may lie among them.
     Settle {

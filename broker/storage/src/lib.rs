@@ -48,7 +48,7 @@ pub use disk::{Disk, File, Folder, Overlay, SimDisk};
 pub use error::Error;
 pub use journal::{Commit, Journal, Written};
 pub use limits::Limits;
-pub use log::Span;
+pub use log::{Cut, Span};
 pub use producers::{ProducerState, WrittenBatch};
 pub use read::{ColdRead, Found, Query, Read};
 pub use recovery::{Storage, is_ours, open};

@@ -27,6 +27,15 @@ pub struct Span {
     pub end: Offset,
 }
 
+/// A way to take records back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cut {
+    /// Those from this offset on. If that is before the log's start, it is a restart.
+    Truncate(Offset),
+    /// All of them. The next gets this offset.
+    Restart(Offset),
+}
+
 /// A checkpoint stores the fields that are not skipped, and the tail in frames of its own.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Log {
@@ -67,7 +76,7 @@ pub(crate) struct Log {
     pub(crate) sent_settled: Option<Offset>,
     /// A truncation that the journal has yet to hear of.
     #[serde(skip)]
-    pub(crate) truncated_to: Option<Offset>,
+    pub(crate) cut: Option<Cut>,
 }
 
 impl Log {
@@ -116,7 +125,8 @@ impl Log {
         self.ages.drop_before(self.start);
         self.cleaned.drop_before(self.start);
         self.first_tombstone = self.first_tombstone.filter(|_| self.cleaned.end() > self.start);
-        self.epochs.drain(..self.epochs.partition_point(|&(_, base)| base <= self.start).saturating_sub(1));
+        // The epoch of the last deleted record stays, so that a copy that ends there can be seen to agree.
+        self.epochs.drain(..self.epochs.partition_point(|&(_, base)| base < self.start).saturating_sub(1));
         let deleted = self.segments.partition_point(|segment| segment.offsets.end <= self.start);
         if let Some(partly_deleted) =
             self.segments.get_mut(deleted).filter(|segment| segment.offsets.start < self.start)

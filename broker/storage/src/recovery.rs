@@ -192,7 +192,7 @@ impl Storage {
                         .for_each(|batch| self.store.replay(log, batch, Some(Pack::stored(pack))));
                     is_certain(log);
                 }
-                Change::Truncate { log, end } => self.store.cut(log, end),
+                Change::Cut { log, cut } => self.store.cut_now(log, cut),
                 Change::Settle { log, end } => self.store.replay_settle(log, end),
                 Change::Trim { log, start } => self.store.trim(log, start),
                 Change::Remove { log } => {

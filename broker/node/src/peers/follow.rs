@@ -5,7 +5,7 @@ use std::time::Duration;
 use dormouse_base::time::{self, within};
 use dormouse_base::{LeaderEpoch, NodeId, Offset, throttled};
 use dormouse_records::{Batch, Batches, MAX_BATCH_BYTES};
-use dormouse_storage::Room;
+use dormouse_storage::{Cut, Room};
 
 use super::position::Position;
 use super::send::{Part, Step};
@@ -57,26 +57,28 @@ impl Node {
 }
 
 impl Following<'_> {
-    async fn take(&self, Part { log, marks, step, .. }: Part) -> Result<Position, Error> {
+    async fn take(
+        &self,
+        Part { log, start, settled, is_established, step, .. }: Part,
+    ) -> Result<Position, Error> {
         let Self { node, partition, .. } = self;
         let position = || Position::of(&node.store(), log);
         self.check()?;
-        if let Some((start, high_watermark)) = marks {
-            partition.set_marks(start, high_watermark);
-        }
+        partition.set_marks(start, settled);
         if !partition.is_held() {
             return if step.is_none() { Ok(position()) } else { Err(Error::NotLeader) };
         }
         let doubted_from = node.store().doubted_from(log);
         if let Some(from) = doubted_from {
-            self.truncate(position(), from).await?;
+            self.cut(position(), Cut::Truncate(from)).await?;
         }
         match step {
             None => {}
             Some((expected, _)) if expected != position() => return Err(Error::OutOfOrder),
             Some((expected, Step::Correct(correction))) => {
                 let span = node.store().span(log);
-                let end = correction.end(node.store().epochs(log), span);
+                let cut @ (Cut::Truncate(end) | Cut::Restart(end)) =
+                    correction.cut(node.store().epochs(log), span);
                 if end < span.settled {
                     log::warn!(
                         "{} goes back from offset {} to {end}, to match its leader",
@@ -84,20 +86,17 @@ impl Following<'_> {
                         span.settled
                     );
                 }
-                self.truncate(expected, end).await?;
+                self.cut(expected, cut).await?;
             }
             Some((_, Step::Append(batches))) => {
                 for batch in Batches::new(&batches) {
-                    self.append(batch).await?;
+                    self.append(batch, settled).await?;
                 }
-                if let Some((start, high_watermark)) = marks {
-                    let end = high_watermark.min(node.log_end(partition));
-                    let mut store = node.store_mut();
-                    store.settle(log, Some(end));
-                    store.trim(log, start);
-                    if end == high_watermark {
-                        partition.set_proven();
-                    }
+                let end = settled.min(node.log_end(partition));
+                node.store_mut().settle(log, Some(end));
+                node.store_mut().trim(log, start);
+                if is_established && end == settled {
+                    partition.set_proven();
                 }
             }
             Some((_, Step::Adopt(page))) => {
@@ -112,24 +111,36 @@ impl Following<'_> {
         Ok(position())
     }
 
-    async fn append(&self, batch: Batch<'_>) -> Result<(), Error> {
+    async fn append(&self, batch: Batch<'_>, settled: Offset) -> Result<(), Error> {
+        let log = self.partition.log();
         batch.verify()?;
         // A batch that compaction has cut can be a header larger than any that a producer sends.
         if batch.bytes().len() > MAX_BATCH_BYTES + 1024 || batch.end_offset() <= batch.base_offset() {
             return Err(dormouse_records::Error::OVERSIZED.into());
         }
-        self.room(batch.bytes().len()).await?;
+        // A producer that is still sending may repeat its earlier batches too, if this node comes to lead.
+        let producer = batch.header().producer().filter(|_| batch.end_offset() > settled);
+        loop {
+            self.room(batch.bytes().len()).await?;
+            let Some(cold) = producer.and_then(|it| self.node.store().producer(log, it.id).err()) else {
+                break;
+            };
+            self.node.load_producer(cold).await?;
+            self.check()?;
+        }
         if batch.base_offset() != self.node.log_end(&self.partition) {
             return Err(Error::OutOfOrder);
         }
-        self.node.store_mut().append_placed(self.partition.log(), batch.bytes().to_vec());
+        let mut store = self.node.store_mut();
+        store.settle(log, Some(settled.min(batch.end_offset())));
+        store.append_placed(log, batch.bytes().to_vec());
         Ok(())
     }
 
-    async fn truncate(&self, expected: Position, end: Offset) -> Result<(), Error> {
+    async fn cut(&self, expected: Position, cut: Cut) -> Result<(), Error> {
         let log = self.partition.log();
         while Position::of(&self.node.store(), log) == expected {
-            if self.node.store_mut().truncate(log, end) {
+            if self.node.store_mut().cut(log, cut) {
                 return Ok(());
             }
             self.progress().await?;

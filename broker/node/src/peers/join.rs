@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use dormouse_base::time::{Timer, within};
+use dormouse_base::time::{self, Timer, within};
 use dormouse_base::{NodeId, Turn, throttled};
 use dormouse_cluster::{Command, Incarnation, Member, Metadata, Refusal, Start, encode};
 use dormouse_consensus::{Consensus, Stored};
@@ -150,6 +150,13 @@ impl Node {
         let founder = voter(self.id(), membership.incarnation);
         let stored = Stored::founded(founder, voters.collect(), encode(metadata).into());
         self.store_membership(Some(membership), stored.records()).await?;
+        // Were the journal's one copy lost, this node would take itself for a lone gateway.
+        self.store_mut().request_checkpoint();
+        while !self.store().is_checkpointed() {
+            self.check_running()?;
+            self.flush_by(time::now());
+            self.0.storage_progress.listen().await;
+        }
         Ok(stored)
     }
 

@@ -134,7 +134,8 @@ impl Node {
         let mut in_step = 1;
         let (mut has_dropped_one, mut could_join) = (false, false);
         if let Some(reign) = partition.reign().as_mut() {
-            let (now, end) = (time::now(), self.store().span(leadership.log).end);
+            // Records are sent only when the leader flushes them.
+            let (now, end) = (time::now(), self.store().span(leadership.log).flushed);
             for (&node, follower) in &mut reign.followers {
                 if follower.flushed >= Some(follower.due.0) {
                     follower.due = (end, now + MAX_LAG);

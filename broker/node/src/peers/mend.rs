@@ -41,7 +41,10 @@ impl Node {
 
     fn fill(&self, log: LogId, Query { from, until, .. }: Query, found: Vec<u8>) -> Result<Vec<u8>, Error> {
         let follows = |at, batch: Batch<'_>| (batch.base_offset() == at).then(|| batch.end_offset());
-        if Batches::new(&found).try_fold(from, follows).is_some_and(|end| end > from || from == until) {
+        if Batches::new(&found)
+            .try_fold(from, follows)
+            .is_some_and(|end| from < end && end <= until || from == until)
+        {
             return Ok(found);
         }
         let (store, mut out, mut at) = (self.store(), Vec::with_capacity(found.len()), from);
@@ -55,20 +58,25 @@ impl Node {
         };
         let mut keep =
             |batch: &[u8]| Batch::first(batch).map(|it| push(it.base_offset()..it.end_offset(), batch));
-        for batch in Batches::new(&found).filter(|batch| batch.header().record_count > 0) {
-            if batch.base_offset() >= from {
+        for batch in
+            Batches::new(&found).filter(|it| it.header().record_count > 0 && it.base_offset() < until)
+        {
+            if from <= batch.base_offset() && batch.end_offset() <= until {
                 keep(batch.bytes())?;
                 continue;
             }
             let (_turn, mut excerpt) = (batch.turn_to_inflate(), Excerpt::of(batch.header()));
             let mut records = batch.records()?;
             while let Some(record) = records.next_record()? {
-                let finished = (record.offset >= from).then(|| excerpt.push(&record, LOAN_BYTES)).flatten();
+                let finished = (from..until)
+                    .contains(&record.offset)
+                    .then(|| excerpt.push(&record, LOAN_BYTES))
+                    .flatten();
                 finished.map_or(Ok(()), |batch| keep(&batch))?;
             }
             excerpt.finish().map_or(Ok(()), |batch| keep(&batch))?;
         }
-        let end = Batches::new(&found).last().map_or(until, |last| last.end_offset());
+        let end = Batches::new(&found).last().map_or(until, |last| last.end_offset().min(until));
         push(end..end, &[]);
         Ok(out)
     }
@@ -95,7 +103,8 @@ impl Node {
     pub(crate) async fn borrow(&self, partition: &Partition, offsets: Range<Offset>) -> Result<Loan, Error> {
         let (leadership, mut lost_until) = (partition.leadership().clone(), Ok(offsets.end));
         for peer in leadership.replicas.iter().filter_map(|&node| self.peers().peer(node)) {
-            let request = Request::Lend(leadership.log, offsets.clone());
+            let agreed = partition.reign().as_ref().and_then(|reign| reign.followers.get(&peer.id)?.flushed);
+            let request = Request::Lend(leadership.log, offsets.clone(), agreed.unwrap_or_default());
             let loan =
                 if peer.is_heard() { self.call_peer(&peer, request).await.ok().flatten() } else { None };
             let is_leaving = self.0.metadata.borrow().nodes.get(&peer.id).is_none_or(|it| it.is_leaving);
@@ -121,23 +130,25 @@ impl Node {
         lost_until.map(Loan::LostUntil)
     }
 
-    /// `None` if it cannot say yet.
-    pub(super) async fn lend(&self, log: LogId, offsets: Range<Offset>) -> Option<Loan> {
+    /// `None` if it cannot say yet. A leader that asks may know that the two logs have `agreed` beyond what is settled.
+    pub(super) async fn lend(&self, log: LogId, offsets: Range<Offset>, agreed: Offset) -> Option<Loan> {
         let (partition, from) = (self.partition(log)?, offsets.start);
         loop {
-            let span = self.store().span(log);
-            let until = self.store().doubted_from(log).unwrap_or(span.settled).min(offsets.end);
+            let (span, doubted_from) = (self.store().span(log), self.store().doubted_from(log));
+            let until = doubted_from.unwrap_or(span.settled.max(agreed.min(span.flushed)));
             let damage = self.first_damage(log, from..until);
             if from < span.start {
                 return Some(Loan::LostUntil(span.start));
             } else if from >= until {
-                return None;
+                return (from >= span.end && doubted_from.is_none()).then_some(Loan::LostUntil(offsets.end));
             } else if let Some(damage) = damage.as_ref().filter(|damage| damage.start == from) {
                 return Some(Loan::LostUntil(damage.end));
             }
+            // Replicas compact apart, so a batch here may go on past what is wanted.
             let query = Query::new(from, damage.map_or(until, |damage| damage.start), LOAN_BYTES);
             let Some(found) = self.find_undamaged(&partition, query).await.ok()? else { continue };
-            let batches = self.fill(log, query, found).ok()?;
+            let batches =
+                self.fill(log, Query { until: query.until.min(offsets.end), ..query }, found).ok()?;
             // In a compacted log, having no records is an answer. Elsewhere it is a copy of the same loss.
             let has_records =
                 partition.is_compacted() || Batches::new(&batches).any(|it| it.header().record_count > 0);

@@ -55,7 +55,7 @@ pub(super) enum Request {
         since_ms: i64,
     },
     /// Asks any replica for records that are damaged on the asker's disk.
-    Lend(LogId, Range<Offset>),
+    Lend(LogId, Range<Offset>, Offset),
     /// A [`Question`] on a subject.
     Ask(String, Bytes, bool),
 }
@@ -142,7 +142,7 @@ impl Node {
             Request::Read { log, epoch, from, max_bytes, since_ms } => {
                 reply(&self.read_for_peer(log, epoch, from, max_bytes, since_ms).await)
             }
-            Request::Lend(log, offsets) => reply(&self.lend(log, offsets).await),
+            Request::Lend(log, offsets, agreed) => reply(&self.lend(log, offsets, agreed).await),
             Request::Ask(subject, body, is_local) => {
                 let answer = self.ask_here(&subject, Question { body: body.into(), is_local }).await;
                 reply(&answer.map(|answer| answer.map(Bytes::from)))

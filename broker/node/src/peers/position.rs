@@ -2,7 +2,7 @@
 //! epoch at one offset are the same up to there.
 
 use dormouse_base::{LeaderEpoch, LogId, Offset};
-use dormouse_storage::{Span, Store};
+use dormouse_storage::{Cut, Span, Store};
 use serde::{Deserialize, Serialize};
 
 /// The epoch of offsets that no leader is known to have written.
@@ -60,13 +60,13 @@ impl Position {
 }
 
 impl Correction {
-    /// Where the log that has these `epochs` and this `span` is to end.
-    pub(super) fn end(self, epochs: &Epochs, span: Span) -> Offset {
+    /// What it means for the log that has these `epochs` and this `span`.
+    pub(super) fn cut(self, epochs: &Epochs, span: Span) -> Cut {
         match self {
-            Self::Restart(start) => start,
+            Self::Restart(start) => Cut::Restart(start),
             Self::Truncate(shared, end) => {
                 let later = epochs.iter().find(|&&(epoch, _)| epoch > shared);
-                later.map_or(span.end, |&(_, start)| start).min(end).max(span.start)
+                Cut::Truncate(later.map_or(span.end, |&(_, start)| start).min(end).max(span.start))
             }
         }
     }
@@ -110,7 +110,8 @@ mod tests {
                 let epoch = follower.last().copied().map(LeaderEpoch);
                 let position = Position { epoch, end: span.end, lacks_producers: false };
                 let Some(correction) = position.correction(&leader_epochs, leader_span) else { break };
-                let end = correction.end(&epochs, span).0 as usize;
+                let (Cut::Truncate(end) | Cut::Restart(end)) = correction.cut(&epochs, span);
+                let end = end.0 as usize;
                 assert!(end < follower.len());
                 follower = &follower[..end];
             }

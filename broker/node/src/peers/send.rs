@@ -26,8 +26,10 @@ const REQUEST_BYTES: usize = 256 << 10;
 pub(super) struct Part {
     pub(super) log: LogId,
     pub(super) epoch: LeaderEpoch,
-    /// Its start and high watermark, once the leader is sure of them.
-    pub(super) marks: Option<(Offset, Offset)>,
+    pub(super) start: Offset,
+    /// The high watermark. Until the leader is established, more than this may have been committed.
+    pub(super) settled: Offset,
+    pub(super) is_established: bool,
     /// What to do, if the follower is still at this position. So a request that comes late or twice does no harm.
     pub(super) step: Option<(Position, Step)>,
 }
@@ -191,11 +193,11 @@ impl Node {
         else {
             return Ok(None);
         };
-        let marks = is_established.then(|| (partition.start(), partition.high_watermark()));
+        let (start, settled) = (self.store().span(log).start, partition.high_watermark());
         let next_page = if let Some(Step::Adopt(page)) = &step { Some(page.next) } else { None };
         let is_correct = matches!(step, Some(Step::Append(_)));
         Ok(Some((
-            Part { log, epoch, marks, step: position.zip(step) },
+            Part { log, epoch, start, settled, is_established, step: position.zip(step) },
             Sent { partition, epoch, log_end, is_correct, next_page },
         )))
     }

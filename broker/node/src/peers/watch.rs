@@ -8,6 +8,7 @@ use std::time::Duration;
 use dormouse_base::time::{self, Timer, within};
 use dormouse_base::{LogId, NodeId, Offset, throttled};
 use dormouse_cluster::Member;
+use dormouse_storage::Cut;
 use serde::{Deserialize, Serialize};
 
 use super::messages::Request;
@@ -241,7 +242,10 @@ impl Node {
                 None => store.remove(log),
                 Some(partition) if partition.is_held() || store.span(log).end == Offset(0) => {}
                 // The partition may come back, so its log stays.
-                Some(_) => self.peers().needs_tidying.update(|needs| needs | !store.truncate(log, Offset(0))),
+                Some(_) => self
+                    .peers()
+                    .needs_tidying
+                    .update(|needs| needs | !store.cut(log, Cut::Restart(Offset(0)))),
             }
         }
     }

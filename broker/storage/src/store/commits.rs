@@ -121,7 +121,7 @@ impl Store {
     pub(crate) fn replayed(&mut self, offsets_given: u64, running_ms: u64, journal_end: u64) {
         for id in std::mem::take(&mut self.changed) {
             self.state.logs.entry(id).and_modify(|log| {
-                (log.sent_start, log.sent_settled, log.truncated_to) = (log.start, log.settled, None)
+                (log.sent_start, log.sent_settled, log.cut) = (log.start, log.settled, None)
             });
         }
         self.space.deletable.append(&mut self.space.doomed);
@@ -135,7 +135,7 @@ impl Store {
             commit.changes.push(Change::Remove { log: id });
             return None;
         };
-        commit.changes.extend(log.truncated_to.take().map(|end| Change::Truncate { log: id, end }));
+        commit.changes.extend(log.cut.take().map(|cut| Change::Cut { log: id, cut }));
         if std::mem::replace(&mut log.sent_settled, log.settled) != log.settled {
             commit.changes.push(Change::Settle { log: id, end: log.settled });
         }

@@ -3,7 +3,7 @@
 use dormouse_base::{LogId, Offset};
 
 use super::Store;
-use crate::log::Log;
+use crate::log::{Cut, Log};
 use crate::segment::Segment;
 
 /// A log may have this many unsettled batches of idempotent producers, whatever the others have.
@@ -21,25 +21,30 @@ impl Store {
         self.unsettled_batches -= count;
     }
 
+    /// Whether any log has had copies elsewhere.
+    pub fn is_replicated(&self) -> bool {
+        self.state.logs.values().any(|log| log.settled.is_some())
+    }
+
     /// Whether the log's leader should let some batches settle before it takes more, since each costs memory.
     pub fn is_far_ahead(&self, id: LogId) -> bool {
         self.unsettled_batches > self.limits.producers / 8
             && self.state.logs.get(&id).is_some_and(|log| log.undo.len() >= UNSETTLED_PER_LOG)
     }
 
-    /// Deletes the records from `end` on, and what they did to their producers. If `end` lies outside the log, the log
-    /// starts afresh there. The next commit makes it last. False if it must wait for a commit or a task.
+    /// Takes records back, with what they did to their producers. The next commit makes it last.
+    /// False if it must wait for a commit or a task.
     #[must_use]
-    pub fn truncate(&mut self, id: LogId, end: Offset) -> bool {
+    pub fn cut(&mut self, id: LogId, cut: Cut) -> bool {
         let is_busy = self.has_unflushed(id) || self.busy_logs.contains(&id);
         if !is_busy {
-            self.cut(id, end);
+            self.cut_now(id, cut);
         }
         !is_busy
     }
 
     /// The offset from which a log may be wrong or have holes, since the journal was damaged.
-    /// [Truncating](Self::truncate) it to there ends the doubt.
+    /// [Cutting](Self::cut) it to there ends the doubt.
     pub fn doubted_from(&self, id: LogId) -> Option<Offset> {
         self.state.logs.get(&id)?.doubted_from
     }
@@ -62,11 +67,14 @@ impl Store {
         self.changed.insert(id);
     }
 
-    pub(crate) fn cut(&mut self, id: LogId, end: Offset) {
+    pub(crate) fn cut_now(&mut self, id: LogId, cut: Cut) {
         self.stop_compacting(id);
         self.patch.take_if(|patch| patch.log == id);
         let log = self.state.logs.entry(id).or_default();
-        let starts_afresh = !(log.start..=log.end).contains(&end);
+        let (end, starts_afresh) = match cut {
+            Cut::Truncate(end) => (end.min(log.end), end < log.start),
+            Cut::Restart(start) => (start, true),
+        };
         let kept_until = if starts_afresh { Offset(0) } else { end };
         while let Some(undo) = log.undo.back().copied().filter(|undo| undo.end > kept_until) {
             log.undo.pop_back();
@@ -95,7 +103,7 @@ impl Store {
             (log.start, log.sent_start, log.settled) = (end, end, Some(end));
         }
         log.settled = log.settled.map(|settled| settled.min(end));
-        (log.end, log.sent, log.flushed, log.truncated_to) = (end, end, end, Some(end));
+        (log.end, log.sent, log.flushed, log.cut) = (end, end, end, Some(cut));
         log.sent_settled = None;
 
         let limits = self.limits;

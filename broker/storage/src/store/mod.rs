@@ -30,7 +30,7 @@ use crate::format::Pack;
 use crate::log::Log;
 use crate::producers::Producers;
 use crate::tail::PIECE_OVERHEAD_BYTES;
-use crate::{Damage, Found, Limits, Query, Read, Span};
+use crate::{Cut, Damage, Found, Limits, Query, Read, Span};
 
 const MAX_DAMAGE_REPORTS: usize = 1024;
 
@@ -340,7 +340,7 @@ impl Store {
     pub(crate) fn replay(&mut self, id: LogId, batch: Batch<'_>, pack: Option<Pack>) {
         if batch.base_offset() < self.span(id).end {
             // The truncation was in a damaged commit.
-            self.cut(id, batch.base_offset());
+            self.cut_now(id, Cut::Truncate(batch.base_offset()));
         }
         self.skip_to(id, batch.base_offset());
         self.extend(id, batch.bytes().to_vec());
