@@ -175,13 +175,19 @@ impl Node {
         check_keys(partition, &batch)?;
         let mut batch = Some(batch);
         // The gateway's own records have a reserve, and do not queue behind users'.
-        if (partition.is_internal() || !self.has_waiting_appends())
-            && let Attempt::Done(pending) = self.try_append(partition, &mut batch, order, only_in)?
-        {
-            return Ok(pending);
+        let may_go_first = partition.is_internal() || !self.has_waiting_appends();
+        let appended = match may_go_first.then(|| self.try_append(partition, &mut batch, order, only_in)) {
+            Some(Ok(Attempt::Done(pending))) => Ok(pending),
+            Some(Err(error)) => Err(error),
+            // Boxed, so that every connection's task need not have room for the rare wait.
+            _ => Box::pin(self.append_when_room(partition, batch, order, only_in)).await,
+        };
+        if matches!(appended, Err(Error::OutOfOrder)) && order == Order::Consecutive {
+            // A producer gives up on this, so it must not come from a leader that has been replaced unawares.
+            Box::pin(self.refresh()).await?;
+            partition.leader_epoch()?;
         }
-        // Boxed, so that every connection's task need not have room for the rare wait.
-        Box::pin(self.append_when_room(partition, batch, order, only_in)).await
+        appended
     }
 
     async fn append_when_room(

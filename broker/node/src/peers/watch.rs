@@ -210,8 +210,9 @@ impl Node {
         heard.sort_by_key(|&at| Reverse(at));
         cluster.behind.set(cluster.behind.get().filter(|&(index, _)| index > cluster.applied.get()));
         let is_behind = cluster.behind.get().is_some_and(|(_, since)| now >= since + STALENESS);
-        // With a slow card it is behind too, but still hears the controller.
-        let is_stale = is_behind && cluster.consensus.get().is_some_and(|it| it.silence() >= STALENESS);
+        // With a slow card it is behind too, but still hears the controller. One that has been away catches up first.
+        let is_stale = is_behind && cluster.consensus.get().is_some_and(|it| it.silence() >= STALENESS)
+            || !cluster.was_serving.get() && cluster.behind.get().is_some();
         let majority_at = heard.get(voters.len() / 2).copied().flatten().filter(|_| !is_stale);
         cluster.in_touch_until.set(majority_at.map(|at| at + SILENCE));
 
