@@ -5,6 +5,7 @@
 
 mod broker;
 mod connection;
+mod courier;
 mod filter;
 mod greeting;
 mod link;
@@ -38,6 +39,7 @@ use smol::future::FutureExt;
 use smol::{LocalExecutor, Timer};
 
 use self::broker::Broker;
+use self::courier::Couriers;
 use self::relay::Tunnels;
 pub use self::rules::{RuleSettings, Rules};
 
@@ -56,6 +58,7 @@ struct Shared {
     /// Present while this node is the coordinator.
     broker: RefCell<Option<Rc<Broker>>>,
     tunnels: Tunnels,
+    couriers: Couriers,
 }
 
 /// Dropping it closes the broker.
@@ -65,7 +68,14 @@ impl Mqtt {
     /// Nothing is served until [`run`](Self::run) is.
     pub fn new(node: Node, rules: Rules, executor: Rc<LocalExecutor<'static>>) -> Self {
         let (rules, broker) = (rules.into(), RefCell::default());
-        Self(Rc::new(Shared { node, rules, executor, broker, tunnels: Tunnels::default() }))
+        Self(Rc::new(Shared {
+            node,
+            rules,
+            executor,
+            broker,
+            tunnels: Tunnels::default(),
+            couriers: Couriers::default(),
+        }))
     }
 
     /// Is the broker whenever this node is the coordinator.

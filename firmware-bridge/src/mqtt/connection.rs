@@ -26,7 +26,7 @@ const GOODBYE: Duration = Duration::from_secs(1);
 
 pub(super) enum Pipe {
     Socket(Socket),
-    Tunnel(Box<Tunnel>),
+    Tunnel(Rc<Tunnel>),
 }
 
 pub(super) struct Connection {

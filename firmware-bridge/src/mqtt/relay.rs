@@ -13,40 +13,39 @@ use std::time::Duration;
 
 use dormouse_base::{Grant, NodeId};
 use dormouse_net::Socket;
-use dormouse_node::{Answer, Answering, Remembered};
+use dormouse_node::{Answering, Remembered};
 use serde::{Deserialize, Serialize};
 use smol::Timer;
 use smol::future::FutureExt;
 
 use super::Mqtt;
+use super::broker::Broker;
 use super::connection::{Connection, Pipe};
+use super::courier::{Outcome, SUBJECT};
 use super::greeting::Greeted;
 use super::packet::Connect;
 use super::saved::encode;
 use crate::device::take_room;
 
-/// The server lets only nodes ask about it. It names the format of [`Push`].
-const SUBJECT: &str = "mqtt-relay-1";
 /// The most in one push, and in an inbox.
 const PUSH_BYTES: usize = 4 << 10;
 /// An inbox, a push on its way, and the tasks.
-const TUNNEL_BYTES: usize = 2 * PUSH_BYTES + 2048;
+const TUNNEL_BYTES: usize = 3 * PUSH_BYTES;
 /// How long to wait when the other side's inbox is full.
-const RETRY: Duration = Duration::from_millis(5);
+const RETRY: Duration = Duration::from_millis(10);
 /// How often each end asks whether the other is still there.
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 
 const PROBE: Push = Push::Bytes { offset: 0, bytes: &[] };
 
 #[derive(Serialize, Deserialize)]
-enum Push<'a> {
+pub(super) enum Push<'a> {
     /// The client has logged in. Its password stays behind.
     Open {
         from: i32,
         principal: Remembered,
         connect: Connect,
     },
-    /// Answered with nothing if they are taken, and with one byte if they must wait.
     Bytes {
         offset: u64,
         bytes: &'a [u8],
@@ -79,7 +78,7 @@ pub(super) struct Tunnel {
 impl Mqtt {
     pub(super) fn answer_relays(&self) -> Answering {
         let mqtt = self.clone();
-        self.0.node.answer(SUBJECT, async move |question| mqtt.take_push(&question.body).await)
+        self.0.node.answer(SUBJECT, async move |question| mqtt.answer_courier(&question.body).await)
     }
 
     /// `None` unless another node is the coordinator, and takes the client.
@@ -88,7 +87,8 @@ impl Mqtt {
         let coordinator = node.coordinator().filter(|&coordinator| coordinator != node.id())?;
         let tunnel = Tunnel::new(self, getrandom::u64().ok()?, coordinator)?;
         let (principal, connect) = (greeted.principal.remember(), greeted.connect.clone());
-        tunnel.push(&Push::Open { from: node.id().0, principal, connect }).await.ok().map(|_| tunnel)
+        let outcome = tunnel.push(&Push::Open { from: node.id().0, principal, connect }).await;
+        (outcome == Outcome::Taken).then_some(tunnel)
     }
 
     /// Copies bytes both ways, until either side closes or the coordinator changes.
@@ -123,64 +123,46 @@ impl Mqtt {
                 self.0.node.topics_changed().await;
             }
         };
-        down.or(up).or(moved).or(tunnel.broken()).await;
+        down.or(up).or(moved).or(tunnel.watch()).await;
     }
 
-    async fn take_push(&self, body: &[u8]) -> Answer {
-        let (id, push) = postcard::from_bytes(body).map_err(|_| "the nodes are of different releases")?;
+    /// `None` if the tunnel has ended, or cannot begin.
+    pub(super) async fn take_push(&self, id: u64, push: Push<'_>) -> Option<Outcome> {
         let inbox = self.0.tunnels.0.borrow().get(&id).cloned();
         match (push, inbox) {
-            (Push::Open { from, principal, connect }, None) => {
-                let principal =
-                    self.0.node.recall(&principal).await.ok().flatten().ok_or("the user is unknown")?;
-                let broker = self.broker().ok_or("the broker is not here")?;
-                let tunnel = Tunnel::new(self, id, NodeId(from)).ok_or("the memory budget has no room")?;
-                let (mqtt, inbox) = (self.clone(), tunnel.inbox.clone());
-                let serve = async move {
-                    // Only a node of this cluster can have the other end.
-                    if tunnel.peer == mqtt.0.node.id() || tunnel.push(&PROBE).await.is_err() {
-                        return;
-                    }
-                    let greeted = Greeted { connect, principal, rest: Vec::new() };
-                    let opened =
-                        Box::pin(Connection::open(broker, Pipe::Tunnel(tunnel.into()), greeted)).await;
-                    let Some(mut connection) = opened else { return };
-                    let watch = async {
-                        mqtt.probe(id, NodeId(from)).await;
-                        inbox.close();
-                        std::future::pending().await
-                    };
-                    connection.run().or(watch).await;
-                };
-                self.0.executor.spawn(serve).detach();
+            (Push::Open { from, principal, connect }, None) if NodeId(from) != self.0.node.id() => {
+                let principal = self.0.node.recall(&principal).await.ok()??;
+                let (broker, tunnel) = (self.broker()?, Tunnel::new(self, id, NodeId(from))?);
+                let greeted = Greeted { connect, principal, rest: Vec::new() };
+                self.0.executor.spawn(serve(broker, tunnel, greeted)).detach();
             }
             (Push::Bytes { bytes: [], .. }, Some(_)) => {}
             (Push::Bytes { offset, bytes }, Some(inbox)) if offset == inbox.received.get() => {
                 if inbox.bytes.borrow().len() + bytes.len() > PUSH_BYTES {
-                    return Ok(vec![0]);
+                    return Some(Outcome::Wait);
                 }
                 inbox.received.set(offset + bytes.len() as u64);
                 inbox.bytes.borrow_mut().extend_from_slice(bytes);
                 inbox.wake();
             }
             (Push::Close, Some(inbox)) => inbox.close(),
-            _ => return Err("the connection has ended".into()),
+            _ => return None,
         }
-        Ok(Vec::new())
+        Some(Outcome::Taken)
     }
+}
 
-    async fn push(&self, id: u64, peer: NodeId, push: &Push<'_>) -> Answer {
-        Box::pin(self.0.node.ask_node(peer, SUBJECT, encode(&(id, push)))).await
+/// The coordinator's side of a relayed connection.
+async fn serve(broker: Rc<Broker>, tunnel: Tunnel, greeted: Greeted) {
+    // Only a node of this cluster can have the other end.
+    if tunnel.push(&PROBE).await == Outcome::Ended {
+        return;
     }
-
-    /// Returns once the other end has gone without a word, as it does in a power cut.
-    async fn probe(&self, id: u64, peer: NodeId) {
-        loop {
-            Timer::after(PROBE_INTERVAL).await;
-            if self.push(id, peer, &PROBE).await.is_err() {
-                return;
-            }
-        }
+    let tunnel = Rc::new(tunnel);
+    if let Some(mut connection) =
+        Box::pin(Connection::open(broker, Pipe::Tunnel(tunnel.clone()), greeted)).await
+    {
+        connection.run().or(tunnel.watch()).await;
     }
 }
 
@@ -213,29 +195,38 @@ impl Tunnel {
     pub(super) async fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
         for bytes in bytes.chunks(PUSH_BYTES) {
             let push = Push::Bytes { offset: self.sent.get(), bytes };
-            while !self.push(&push).await.map_err(io::Error::other)?.is_empty() {
-                Timer::after(RETRY).await;
+            loop {
+                match self.push(&push).await {
+                    Outcome::Taken => break,
+                    Outcome::Wait => _ = Timer::after(RETRY).await,
+                    Outcome::Ended => return Err(io::ErrorKind::BrokenPipe.into()),
+                }
             }
             self.sent.update(|sent| sent + bytes.len() as u64);
         }
         Ok(())
     }
 
-    async fn broken(&self) {
-        self.mqtt.probe(self.id, self.peer).await;
+    /// Closes the inbox if the other end goes without a word, as it does in a power cut. It never returns.
+    async fn watch(&self) {
+        loop {
+            Timer::after(PROBE_INTERVAL).await;
+            if self.push(&PROBE).await == Outcome::Ended {
+                self.inbox.close();
+            }
+        }
     }
 
-    async fn push(&self, push: &Push<'_>) -> Answer {
-        self.mqtt.push(self.id, self.peer, push).await
+    fn push(&self, push: &Push) -> impl Future<Output = Outcome> + use<> {
+        self.mqtt.dispatch(self.peer, encode(&(self.id, push)))
     }
 }
 
 impl Drop for Tunnel {
     fn drop(&mut self) {
-        let (mqtt, id, peer) = (self.mqtt.clone(), self.id, self.peer);
-        mqtt.0.tunnels.0.borrow_mut().remove(&id);
+        self.mqtt.0.tunnels.0.borrow_mut().remove(&self.id);
         if !self.inbox.is_closed.get() {
-            self.mqtt.0.executor.spawn(async move { mqtt.push(id, peer, &Push::Close).await }).detach();
+            drop(self.push(&Push::Close));
         }
     }
 }
