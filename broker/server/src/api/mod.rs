@@ -35,7 +35,7 @@ use crate::wire::{self, Input, Output};
 const VERSIONS: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, 0..=9),
     (ApiKey::Fetch, 4..=12),
-    (ApiKey::ListOffsets, 1..=7),
+    (ApiKey::ListOffsets, 1..=11),
     (ApiKey::Metadata, 0..=12),
     (ApiKey::OffsetCommit, 2..=9),
     (ApiKey::OffsetFetch, 1..=9),
@@ -207,6 +207,7 @@ pub(crate) async fn answer(connection: &Connection, head: Head, input: &mut Inpu
         ApiKey::CreateAcls => Box::pin(acls::create(call)).await,
         ApiKey::DeleteAcls => Box::pin(acls::delete(call)).await,
         ApiKey::ApiVersions => Box::pin(api_versions(call)).await,
+        // All that is left in `VERSIONS`.
         key => groups::answer(key, call).await,
     }
 }
