@@ -20,6 +20,7 @@ const MAX_LAG_MS: &str = "max.compaction.lag.ms";
 const TOMBSTONE_MS: &str = "delete.retention.ms";
 const DISK_FULL_POLICY: &str = "disk.full.policy";
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+const MIN_IN_SYNC: &str = "min.insync.replicas";
 const NO_LIMIT: &str = "9223372036854775807";
 /// Kafka's default, and the most that a gateway stores.
 const MAX_BATCH_BYTES: i64 = 1_048_588;
@@ -46,8 +47,7 @@ pub struct Setting {
     pub name: &'static str,
     /// The name of Kafka's broker setting that holds its default, or empty.
     pub broker_name: &'static str,
-    /// Its value unless one is given.
-    pub default: &'static str,
+    default: &'static str,
     /// What it may be.
     pub values: Values,
 }
@@ -86,10 +86,16 @@ const SETTINGS: &[Setting] = &[
     fixed("unclean.leader.election.enable", "unclean.leader.election.enable", &["false"]),
     // An uplink asks for this, since Kafka's retention goes by timestamps and can delete a backlog as it arrives.
     fixed("retention.counts.from", "", &["arrival"]),
-    fixed("min.insync.replicas", "min.insync.replicas", &["1"]),
+    setting(MIN_IN_SYNC, MIN_IN_SYNC, "1", Between(1, crate::MAX_NODES as i64)),
 ];
 
 impl Setting {
+    /// Its value for a topic with `factor` replicas, unless one is given.
+    pub fn default_for(&self, factor: usize) -> &'static str {
+        let majority = ["1", "2", "3", "4"].get(factor / 2).filter(|_| self.name == MIN_IN_SYNC);
+        majority.unwrap_or(&self.default)
+    }
+
     /// The setting of this name, if topics have it.
     pub fn named(name: &str) -> Result<&'static Self, Refusal> {
         SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| {
@@ -175,6 +181,21 @@ impl TopicSettings {
         self.0.get(MAX_MESSAGE_BYTES)?.parse().ok()
     }
 
+    /// How many replicas must have a record before it is acknowledged, if that was given.
+    pub fn min_in_sync(&self) -> Option<usize> {
+        self.0.get(MIN_IN_SYNC)?.parse().ok()
+    }
+
+    /// Checks that a topic with `factor` replicas can honour these settings.
+    pub fn check_factor(&self, factor: usize) -> Result<(), Refusal> {
+        match self.min_in_sync() {
+            Some(least) if least > factor => {
+                Err(refuse(MIN_IN_SYNC, &format!("cannot be more than the topic's {factor} replicas")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// How long records are kept.
     pub fn max_age(&self) -> Option<Duration> {
         self.get(RETENTION_MS).parse().ok().filter(|_| self.cleans_by("delete")).map(Duration::from_millis)
@@ -250,7 +271,7 @@ mod tests {
         for (name, value) in [
             ("retention.ms", "soon"),
             ("retention.ms", "-2"),
-            ("min.insync.replicas", "2"),
+            ("min.insync.replicas", "0"),
             ("max.message.bytes", "1048589"),
             ("cleanup.policy", "delete,archive"),
             ("preallocate", "true"),

@@ -161,6 +161,16 @@ fn administration() -> Vec<Sample> {
         sample(&[cluster(DESCRIBE)], |_, it: &mut DescribeLogDirsRequest| it.topics = None),
         // Like Metadata without topics, these tell any user where the brokers are and what they speak.
         sample(&[], |_, _: &mut DescribeClusterRequest| {}),
+        sample(&[cluster(ALTER)], |_, it: &mut ElectLeadersRequest| {
+            let topic = add(it.topic_partitions.insert(Vec::new()));
+            (topic.topic, topic.partitions) = (text(TOPIC), vec![0]);
+        }),
+        sample(&[cluster(ALTER)], |_, it: &mut AlterPartitionReassignmentsRequest| {
+            let topic = add(&mut it.topics);
+            topic.name = text(TOPIC);
+            add(&mut topic.partitions).replicas = Some(vec![BrokerId(1)]);
+        }),
+        sample(&[cluster(DESCRIBE)], |_, it: &mut ListPartitionReassignmentsRequest| it.topics = None),
         sample(&[], |_, _: &mut ApiVersionsRequest| {}),
     ]
 }

@@ -76,6 +76,8 @@ pub struct Args {
     #[command(flatten)]
     upstream_credentials: UpstreamCredentials,
     #[command(flatten)]
+    pub cluster: super::peers::ClusterSettings,
+    #[command(flatten)]
     pub protection: Protection,
     #[command(flatten)]
     pub mqtt: super::mqtt::Settings,
