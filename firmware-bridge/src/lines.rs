@@ -133,6 +133,8 @@ impl Source {
 
     /// Stores the lines that `bytes` complete. At the end, what is left over counts too.
     async fn store(&mut self, mut bytes: &[u8], is_end: bool) {
+        // A node that is joining does not know the gateway's name yet.
+        self.node.serving().await;
         loop {
             for parcel in self.convert(&mut bytes, is_end).list {
                 self.write(parcel).await;

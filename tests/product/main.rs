@@ -9,6 +9,7 @@ mod groups;
 mod kafka_api;
 mod lifecycle;
 mod lines;
+mod mqtt_failover;
 mod rights;
 mod routes;
 mod security;

@@ -94,6 +94,8 @@ impl Mqtt {
 
     async fn log_in(&self, socket: &Socket, credentials: Credentials) -> Result<Principal, Reason> {
         let (node, address) = (&self.0.node, socket.peer_addr().ip());
+        // Until then its list of users may be out of date, and a client that is told of a wrong password may give up.
+        node.serving().await;
         let channel = if socket.is_encrypted() { Channel::Encrypted } else { Channel::PlainMqtt };
         let principal = match (credentials, socket.certificate_name()) {
             (Some((user, password)), _) => node.log_in(&user, &password, channel, address).await,

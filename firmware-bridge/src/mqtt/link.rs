@@ -140,20 +140,27 @@ impl Link {
         turn.unflushed.reserve_exact(turn.parcels.list.len());
         for (place, parcel) in std::mem::take(&mut turn.parcels.list).into_iter().enumerate() {
             let is_owed = parcel.is_owed;
-            let appended = match verdicts.next_if(|(claimed, ..)| *claimed == place) {
+            let (partition, producer) = match verdicts.next_if(|(claimed, ..)| *claimed == place) {
                 Some((_, _, Verdict::Released)) => continue,
-                Some((_, _, Verdict::Written(pending))) => Ok(pending),
-                Some((_, partition, Verdict::Write(producer))) => {
-                    Box::pin(
-                        node.append_ascending(&partition, parcel.batch.finish(Codec::None, Some(producer))),
-                    )
-                    .await
+                Some((_, _, Verdict::Written(pending))) => {
+                    turn.unflushed.push(pending);
+                    continue;
                 }
-                None => match parcel.partition(node).await {
-                    Ok(partition) => node.append(&partition, parcel.batch.finish(Codec::None, None)).await,
-                    Err(error) => Err(error),
-                },
+                Some((_, partition, Verdict::Write(producer))) => (Ok(partition), Some(producer)),
+                None => (parcel.partition(node).await, None),
             };
+            let append = async {
+                let (partition, batch) = (partition?, parcel.batch.finish(Codec::None, producer));
+                let is_same = |other: &Partition| {
+                    other.index() == partition.index() && other.topic_name() == partition.topic_name()
+                };
+                // A new leader may lack the earlier record, whose resend would then come after this one.
+                match turn.unflushed.iter().rfind(|earlier| is_same(earlier.partition())) {
+                    Some(earlier) => Box::pin(earlier.append_next(batch)).await,
+                    None => node.append_ascending(&partition, batch).await,
+                }
+            };
+            let appended = append.await;
             match appended {
                 Ok(pending) if is_owed => turn.unflushed.push(pending),
                 Ok(_unflushed) => {}
