@@ -3,7 +3,7 @@
 use std::thread;
 
 use dormouse_harness::mqtt::{Connection, ExactlyOnce};
-use dormouse_harness::{Client, Gateway, Port, run, wait_until};
+use dormouse_harness::{Gateway, Port, run, wait_until};
 use serde_json::Value;
 
 use crate::{DORMOUSE, dormouse};
@@ -24,15 +24,15 @@ fn settled_coordinator(nodes: &[Gateway]) -> usize {
 fn qos_2_is_stored_once_and_sessions_last_whichever_node_is_lost() {
     let ports = [(); 3].map(|()| Port::reserve());
     let brokers = ports.each_ref().map(Port::address);
-    let nodes = brokers.map(|broker| Gateway::new(DORMOUSE).with("--mqtt-listen", broker));
+    // Each node leads a partition, so most records are written by another node than their receipts.
+    let nodes = brokers
+        .map(|broker| Gateway::new(DORMOUSE).with("--mqtt-listen", broker).with("--default-partitions", 3));
     let peers: Vec<_> = nodes.iter().zip(1..).map(|(node, id)| format!("{id}@{}", node.address())).collect();
     let join =
         |(node, id): (Gateway, u8)| node.with("--node-id", id).with("--peers", peers.join(",")).started();
     let mut nodes: Vec<_> = nodes.into_iter().zip(1..).map(join).collect();
 
     let coordinator = settled_coordinator(&nodes);
-    // Each node leads one, so most records are written by another node than their receipts.
-    Client::connect(nodes[0].address()).create_topic("mqtt", 3);
     Connection::open(brokers[(coordinator + 1) % 3], "lamp", false).unwrap().subscribe("cmnd/lamp", 1);
     let mut controller = Connection::open(brokers[(coordinator + 2) % 3], "controller", true).unwrap();
     controller.publish("cmnd/lamp", 1, 1, b"ON").unwrap();
