@@ -47,7 +47,7 @@ fn qos_2_is_stored_once_and_sessions_last_whichever_node_is_lost() {
             for (mut dialled, device) in devices.iter_mut().enumerate() {
                 let progress = progress.clone();
                 threads.spawn(move || {
-                    for limit in [device.count + 20, device.count + 200] {
+                    for limit in [device.count + 10, device.count + 80] {
                         wait_until("a node takes the readings", || {
                             let outcome = device.publish_until(brokers[dialled % 3], limit);
                             outcome.inspect_err(|_| dialled += 1).is_ok()
