@@ -5,6 +5,7 @@
 //	franz create   creates the topic
 //	franz delete   deletes the topic
 //	franz fleet    runs the benchmark's fleet workload
+//	franz history  runs the Kafka clients of tests/nemesis
 //
 // For "group" and "administer", see tests/peers/lifecycle.rs.
 package main
@@ -46,10 +47,10 @@ var ctx = context.Background()
 func main() {
 	commands := map[string]func(){
 		"produce": produce, "consume": consume, "create": createTopic, "delete": deleteTopic, "fleet": fleet,
-		"group": consumeInGroup, "administer": administer,
+		"group": consumeInGroup, "administer": administer, "history": history,
 	}
 	if len(os.Args) < 2 || commands[os.Args[1]] == nil {
-		log.Fatal("usage: franz produce|consume|create|delete|fleet|group|administer -broker HOST:PORT -topic NAME")
+		log.Fatal("usage: franz produce|consume|create|delete|fleet|group|administer|history -broker HOST:PORT -topic NAME")
 	}
 	check(flag.CommandLine.Parse(os.Args[2:]))
 	commands[os.Args[1]]()
