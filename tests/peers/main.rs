@@ -7,6 +7,7 @@ mod faults;
 mod lifecycle;
 mod main_job;
 mod mqtt;
+mod security;
 mod tools;
 
 const DORMOUSE: &str = env!("CARGO_BIN_EXE_dormouse");

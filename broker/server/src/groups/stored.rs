@@ -9,14 +9,19 @@ use uuid::Uuid;
 use super::{Committed, Group, Membership, PartitionId};
 
 const VERSION: u8 = 1;
+/// An entry costs many times what an offset does, so neighbours share one.
+const PARTITIONS_PER_PAGE: i32 = 16;
+
+/// The offsets of some neighbouring partitions, sorted by index. Never empty.
+pub(super) type Page = Vec<(i32, Committed)>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Group = 0,
     /// Followed by the member's id.
     Member = 1,
-    /// Followed by the topic's id and the partition's index.
-    Offset = 2,
+    /// Followed by a topic's id and the number of a [`Page`] of it.
+    Offsets = 2,
 }
 
 /// What the keys of a group start with.
@@ -30,8 +35,13 @@ pub(super) fn key(group: &str, kind: Kind, rest: &[u8]) -> Vec<u8> {
     [&group_prefix(group), &[kind as u8][..], rest].concat()
 }
 
-pub(super) fn offset_key(group: &str, (topic, index): PartitionId) -> Vec<u8> {
-    key(group, Kind::Offset, &[&topic.as_bytes()[..], &index.to_be_bytes()].concat())
+/// The key of the page that holds a partition's offset.
+pub(super) fn page_key(group: &str, (topic, index): PartitionId) -> Vec<u8> {
+    key(group, Kind::Offsets, &[&topic.as_bytes()[..], &(index / PARTITIONS_PER_PAGE).to_be_bytes()].concat())
+}
+
+pub(super) fn share_a_page(a: PartitionId, b: PartitionId) -> bool {
+    a.0 == b.0 && a.1 / PARTITIONS_PER_PAGE == b.1 / PARTITIONS_PER_PAGE
 }
 
 /// The group's name, the kind, and what follows. `None` if a later release wrote it.
@@ -45,18 +55,17 @@ pub(super) fn group_of(key: &[u8]) -> Option<&str> {
     split(key).map(|(group, ..)| group)
 }
 
-/// The partition, if this is the key of an offset.
-pub(super) fn partition_of(key: &[u8]) -> Option<PartitionId> {
-    let (_, _, rest) = split(key).filter(|&(_, kind, _)| kind == Kind::Offset as u8)?;
-    let (topic, index) = rest.split_first_chunk()?;
-    Some((Uuid::from_bytes(*topic), i32::from_be_bytes(index.try_into().ok()?)))
+/// The topic, if this is the key of a page.
+pub(super) fn topic_of(key: &[u8]) -> Option<Uuid> {
+    let (_, _, rest) = split(key).filter(|&(_, kind, _)| kind == Kind::Offsets as u8)?;
+    rest.first_chunk().copied().map(Uuid::from_bytes)
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, Vec::new()).expect("groups are plain data")
 }
 
-pub(super) fn decode_offset(value: &[u8]) -> Option<Committed> {
+pub(super) fn decode_page(value: &[u8]) -> Option<Page> {
     postcard::from_bytes(value).ok()
 }
 
@@ -80,7 +89,7 @@ pub(super) fn restore(group: &mut Group, key: &[u8], value: &[u8], is_trusted: b
         (GROUP, _) => *group = postcard::from_bytes(value).ok()?,
         (MEMBER, Membership::Classic(group)) => group.members.push(postcard::from_bytes(value).ok()?),
         (MEMBER, Membership::Consumer(group)) => group.members.push(postcard::from_bytes(value).ok()?),
-        _ => group.has_offsets = partition_of(key).and(decode_offset(value)).map(|_| true)?,
+        _ => group.has_offsets = topic_of(key).and(decode_page(value)).map(|_| true)?,
     }
     Some(())
 }

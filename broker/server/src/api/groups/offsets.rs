@@ -27,6 +27,8 @@ use crate::groups::{Committed, Committer, Coordinator, PartitionId, text};
 
 /// Kafka's default.
 const MAX_METADATA_BYTES: usize = 4096;
+/// What an offset takes in an answer, beside its metadata.
+const ANSWER_BYTES: usize = 200;
 /// The first versions of OffsetFetch that have an error for the whole group, and several groups.
 const GROUP_ERROR_VERSION: i16 = 2;
 const BATCHED_VERSION: i16 = 8;
@@ -97,8 +99,10 @@ pub(super) async fn offset_fetch(mut call: Call<'_>) -> Result<(), Fault> {
     }
     drop_repeats(&mut groups);
     let found = call.connection.groups.coordinator().await;
-    let stored_bytes = |name: &str| found.as_ref().map_or(0, |coordinator| coordinator.offset_bytes(name));
-    let bytes = 2 * groups.iter().map(|group| stored_bytes(&group.group_id)).sum::<usize>();
+    let size = |committed: Committed| ANSWER_BYTES + 2 * committed.metadata.len();
+    let stored_bytes =
+        |name: &str| found.as_ref().map_or(0, |it| it.offsets(name).into_values().map(size).sum());
+    let bytes = groups.iter().map(|group| stored_bytes(&group.group_id)).sum::<usize>();
     let reserved = call.reserve(bytes + call.grant.bytes()).await;
     let fetched: Vec<_> = groups.iter().map(|group| fetch(&call, &found, group)).collect();
     let outcome = settled(&found).await;
