@@ -28,7 +28,8 @@ pub fn audit(cluster: &mut Cluster, centre: SocketAddr, ledger: &SharedLedger, m
         let check = || run(dormouse_command(&cluster.binary).arg("check").arg(node.card.folder()), "");
         cluster.scarred == Some(node.id) && !check().status.success()
     });
-    let read = |nodes: Vec<&Node>| nodes.iter().map(|it| read_replica(&cluster.binary, it)).collect::<Vec<_>>();
+    let read =
+        |nodes: Vec<&Node>| nodes.iter().map(|it| read_replica(&cluster.binary, it)).collect::<Vec<_>>();
     let (scarred, sound, mirrored) = (read(scarred), read(sound), read_all(centre));
 
     let (ledger, mut unmended) = (&mut *ledger.lock().unwrap(), 0);

@@ -34,7 +34,9 @@ where
         match device.flush() {
             Ok(()) => values.iter().for_each(|&it| ledger.lock().unwrap().acknowledged((topic, 0), it, None)),
             // Not even doubt is allowed: every node must know every session.
-            Err(error) => return ledger.lock().unwrap().complain(format!("{name}, at {}: {error}", values[0])),
+            Err(error) => {
+                return ledger.lock().unwrap().complain(format!("{name}, at {}: {error}", values[0]));
+            }
         }
         sleep(PAUSE);
     }

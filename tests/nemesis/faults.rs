@@ -96,8 +96,11 @@ impl Nemesis {
                 let (is_outward, is_calls) = (random.bool(), random.bool());
                 for &peer in &nodes[1..random.usize(2..=3)] {
                     let (from, to) = if is_outward { (victim, peer) } else { (peer, victim) };
-                    let (what, block): (_, fn(_, _)) =
-                        if is_calls { ("calls", network::drop_calls) } else { ("packets", network::drop_packets) };
+                    let (what, block): (_, fn(_, _)) = if is_calls {
+                        ("calls", network::drop_calls)
+                    } else {
+                        ("packets", network::drop_packets)
+                    };
                     note("nemesis", format_args!("dropping {what} from node {from} to node {to}"));
                     block(from, to);
                 }
@@ -120,7 +123,11 @@ impl Nemesis {
             Damage => {
                 cluster.scarred = Some(victim);
                 let node = cluster.node(victim);
-                if random.bool() { node.kill() } else { node.stop() }
+                if random.bool() {
+                    node.kill()
+                } else {
+                    node.stop()
+                }
                 note("nemesis", node.card.damage(&mut random));
             }
         }

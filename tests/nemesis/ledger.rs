@@ -71,7 +71,9 @@ impl Ledger {
             "told" => {
                 let (partition, offset) = (partition(), offset());
                 if let Some(known) = self.committed_when_asked.get(&partition).filter(|&&it| it > offset) {
-                    self.complain(format!("the group's offset in partition {partition} went from {known} back to {offset}"));
+                    self.complain(format!(
+                        "the group's offset in partition {partition} went from {known} back to {offset}"
+                    ));
                 }
                 self.offset_checks += 1;
                 self.raise_committed(partition, offset);

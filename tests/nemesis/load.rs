@@ -74,7 +74,8 @@ impl Load {
     pub fn finish(self, cluster: &mut Cluster) -> Child {
         self.is_stopping.store(true, Ordering::Relaxed);
         kill_process(Pid::from_child(&self.franz), Signal::TERM).unwrap();
-        let is_answered = || self.read(|it| it.is_flushed) && self.devices.iter().all(JoinHandle::is_finished);
+        let is_answered =
+            || self.read(|it| it.is_flushed) && self.devices.iter().all(JoinHandle::is_finished);
         assert!(cluster.comes_true(|_| is_answered()), "the last writes are not answered");
         self.devices.into_iter().for_each(|device| device.join().unwrap());
         self.franz
