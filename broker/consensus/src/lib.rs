@@ -10,11 +10,12 @@ mod stored;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
-use openraft::{AsyncRuntime, ChangeMembers, Config, EmptyNode, SnapshotPolicy};
+use openraft::{AsyncRuntime, ChangeMembers, Config, EmptyNode, Instant, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 use smol::future::BoxedLocal;
 
@@ -128,6 +129,13 @@ impl Consensus {
         self.raft.metrics().borrow_watched().current_leader
     }
 
+    /// How long ago this member last heard from its leader, or as the leader from a majority.
+    pub fn silence(&self) -> Duration {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        metrics.last_quorum_acked.or(metrics.last_leader_contact).map_or(Duration::MAX, |at| at.elapsed())
+    }
+
     /// The members that vote.
     pub fn voters(&self) -> BTreeSet<Voter> {
         self.raft.voter_ids().collect()
@@ -161,9 +169,21 @@ impl Consensus {
         Some(self.run(async move |raft| _ = raft.change_membership(change, false).await))
     }
 
-    /// On the leader, asks another voter to take over.
-    pub fn hand_over(&self, to: Voter) -> BoxedLocal<()> {
-        self.run(async move |raft| _ = raft.trigger().transfer_leader(to).await)
+    /// On the leader, asks one of the `fit` voters to take over, if any has every entry. Another would refuse.
+    pub fn hand_over(&self, fit: &BTreeSet<Voter>) -> BoxedLocal<()> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let whole = metrics
+            .replication
+            .iter()
+            .flatten()
+            .filter(|(_, at)| at.map(|it| it.index) >= metrics.last_log_index);
+        let successor = whole.map(|(&id, _)| id).find(|id| fit.contains(id));
+        self.run(async move |raft| {
+            if let Some(successor) = successor {
+                raft.trigger().transfer_leader(successor).await.ok();
+            }
+        })
     }
 
     fn run<T: 'static>(&self, work: impl AsyncFnOnce(Raft) -> T + 'static) -> BoxedLocal<T> {

@@ -117,7 +117,9 @@ fn a_clean_stop_hands_over_first() {
         let (stopped, start) = (controller(&world), now());
         let other = stopped % 3 + 1;
         world.stop(stopped).await;
+        log::info!("-- stopped");
         world.on(other, async |node| node.topic_or_create("another").await.map(drop)).await.unwrap();
+        log::info!("-- created");
         for index in 0..3 {
             world.on(other, async move |node| write(node, READINGS, index, 1).await).await.unwrap();
         }
@@ -154,6 +156,7 @@ fn a_lone_gateway_grows_into_a_cluster_and_can_then_be_destroyed() {
 
         let client = Client { world: world.clone(), notes: Rc::default() };
         client.clone().insist_on(0, 8).await;
+        sleep(100).await;
         assert_eq!(client.insist(async |node| numbers(node, READINGS, 0).await).await, [7, 8]);
         let kept =
             client.insist(async |node| Ok((node.table("own").await?.get(b"key"), node.cluster_id()))).await;
