@@ -28,6 +28,8 @@ impl Node {
         let faketime = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", env::consts::ARCH);
         assert!(Path::new(&faketime).exists(), "{faketime} is missing: install libfaketime");
         let peers = NODES.map(|node| format!("{node}@{}", address(node, KAFKA_PORT))).join(",");
+        let secret = env::temp_dir().join("cluster-secret");
+        fs::write(&secret, "for a network that nothing else can reach").unwrap();
         let mut command = dormouse_command("nsenter");
         command
             .args([&format!("--net={}", namespace(id)), "env", &format!("LD_PRELOAD={faketime}")])
@@ -38,6 +40,8 @@ impl Node {
             .args(["--listen", &address(id, KAFKA_PORT), "--device-listen", &address(id, DEVICE_PORT)])
             .args(["--upstream", &centre.to_string(), "--data-dir"])
             .arg(card.folder())
+            .arg("--cluster-secret-file")
+            .arg(secret)
             .stderr(Stdio::piped());
         let node = Self { id, card, command, clock, process: None };
         node.set_clock_error(0);
