@@ -70,6 +70,11 @@ impl Socket {
         self.0.tcp.stream.shutdown(Shutdown::Both).ok();
     }
 
+    /// Ends the connection with a reset, where dropping it would end it in good order.
+    pub fn reset(&self) {
+        rustix::net::connect_unspec(&self.0.tcp.stream).ok();
+    }
+
     /// Reads into `buffer`, which must not be empty. Zero means that the peer has finished.
     pub fn read(&self, buffer: &mut [u8]) -> impl Future<Output = io::Result<usize>> {
         poll_fn(|context| match self.0.tls.get() {

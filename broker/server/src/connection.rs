@@ -64,7 +64,9 @@ pub(crate) async fn run(node: Node, groups: Rc<Groups>, socket: Socket, options:
         reader: Cell::new(None),
     };
     match connection.read_requests().or(connection.answer_produced()).or(connection.watch_user()).await {
-        Ok(()) | Err(Fault::OutOfTouch) => {}
+        Ok(()) => {}
+        // franz-go takes an orderly end before any answer for a missing login, and fails all its waiting records.
+        Err(Fault::OutOfTouch) => connection.socket.reset(),
         Err(Fault::Io(error))
             if matches!(
                 error.kind(),
