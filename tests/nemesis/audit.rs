@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, Command};
 
-use dormouse_harness::{Client, Gateway, Log, Value, dormouse_command, once_in_order, run};
+use dormouse_harness::{Client, Gateway, Log, Record, Value, dormouse_command, once_in_order, run};
+use dormouse_records::Batches;
 
 use crate::cluster::Cluster;
 use crate::ledger::{KAFKA, Ledger, Place, SharedLedger, TOPICS};
@@ -79,9 +80,16 @@ fn read_replica(binary: &Path, node: &Node) -> Logs {
 fn read_all(broker: SocketAddr) -> Logs {
     let mut client = Client::connect(broker);
     let places = TOPICS.iter().flat_map(|&(topic, count)| (0..count).map(move |index| (topic, index)));
-    let read = |place @ (topic, partition)| {
-        let records = client.read(topic, partition, 0);
-        (place, records.iter().map(|record| (record.offset, record.value.parse().unwrap())).collect())
-    };
-    places.map(read).collect()
+    places.map(|place| (place, read_log(&mut client, place))).collect()
+}
+
+/// A salvaged log ends with a long run of offsets that hold nothing.
+fn read_log(client: &mut Client, (topic, partition): Place) -> Log {
+    let (mut log, mut next, end) = (Log::new(), 0, client.end_offset(topic, partition).unwrap());
+    while next < end {
+        let (_, fetched) = client.fetch(topic, [(partition, next)]).remove(0);
+        log.extend(Record::decode_all(&fetched).iter().map(|it| (it.offset, it.value.parse().unwrap())));
+        next = Batches::new(&fetched).last().expect("a fetch before the end gets a batch").end_offset().0;
+    }
+    log
 }

@@ -31,6 +31,8 @@ pub struct Ledger {
     /// Whether the producer has had its last answer.
     pub is_flushed: bool,
     pub longest_recovery: Duration,
+    /// Records that the producer gave up on. Each may be stored once, or not at all.
+    abandoned: usize,
     commits: usize,
     offset_checks: usize,
     /// The first broken promise that needs no audit to be seen.
@@ -57,6 +59,10 @@ impl Ledger {
         match words[0] {
             "sent" => self.sent((KAFKA.0, partition()), value()),
             "acknowledged" => self.acknowledged((KAFKA.0, partition()), value(), Some(offset())),
+            "abandoned" => {
+                self.abandoned += 1;
+                note("franz", line);
+            }
             "flushed" => self.is_flushed = true,
             "read" => {
                 let history = self.histories.entry((KAFKA.0, partition())).or_default();
@@ -103,11 +109,11 @@ impl fmt::Display for Ledger {
             let chosen = self.histories.iter().filter(|((topic, _), _)| (*topic == KAFKA.0) == is_kafka);
             chosen.map(|(_, history)| history.acknowledged_count()).sum()
         };
-        let Self { commits, offset_checks, longest_recovery, .. } = self;
+        let Self { abandoned, commits, offset_checks, longest_recovery, .. } = self;
         write!(
             f,
-            "{} records and {} readings acknowledged, {commits} offsets committed and {offset_checks} checked, \
-             slowest recovery {longest_recovery:.1?}",
+            "{} records and {} readings acknowledged, {abandoned} abandoned, \
+             {commits} offsets committed and {offset_checks} checked, slowest recovery {longest_recovery:.1?}",
             count(true),
             count(false),
         )

@@ -34,7 +34,7 @@ func history() {
 		fmt.Println("sent", record.Partition, name)
 		client.Produce(ctx, record, func(record *kgo.Record, err error) {
 			if err != nil {
-				log.Printf("gave up on %s: %v", name, err)
+				fmt.Println("abandoned", name, err)
 			} else {
 				fmt.Println("acknowledged", record.Partition, name, record.Offset)
 			}
@@ -46,8 +46,9 @@ func history() {
 	select {}
 }
 
+// It looks for new leaders sooner than by default, or it would sit most faults out.
 func connectToAll(options ...kgo.Opt) *kgo.Client {
-	return must(kgo.NewClient(append(options, kgo.SeedBrokers(strings.Split(*broker, ",")...),
+	return must(kgo.NewClient(append(options, kgo.SeedBrokers(strings.Split(*broker, ",")...), kgo.MetadataMinAge(time.Second/2),
 		kgo.DefaultProduceTopic(*topic), kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)))...))
 }
 
