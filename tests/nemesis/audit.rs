@@ -26,8 +26,11 @@ pub fn audit(cluster: &mut Cluster, centre: SocketAddr, ledger: &SharedLedger, m
     cluster.nodes.iter_mut().for_each(Node::stop);
 
     let (scarred, sound): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(|node| {
-        let check = || run(dormouse_command(&cluster.binary).arg("check").arg(node.card.folder()), "");
-        cluster.scarred == Some(node.id) && !check().status.success()
+        let check = run(dormouse_command(&cluster.binary).arg("check").arg(node.card.folder()), "");
+        note("nemesis", format_args!("a check of node {} says: {}", node.id, check.stdout));
+        let is_damaged = !check.status.success();
+        assert!(!is_damaged || cluster.scarred == Some(node.id), "node {} is damaged: {check:?}", node.id);
+        is_damaged
     });
     let read =
         |nodes: Vec<&Node>| nodes.iter().map(|it| read_replica(&cluster.binary, it)).collect::<Vec<_>>();

@@ -49,7 +49,7 @@ fn undelivered_records(folder: Arc<Folder>) -> Result<i64> {
     smol::block_on(executor.run(async {
         let node = Node::open(
             Arc::new(Overlay::new(folder)?),
-            Config { mirrored: true, salvage: true, ..Config::default() },
+            Config { mirrored: true, salvage: true, is_trial: true, ..Config::default() },
             &executor,
         )
         .await?;

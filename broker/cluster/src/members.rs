@@ -56,11 +56,12 @@ impl Metadata {
 
     /// Makes the node that `was` one of this cluster all of it, under the id `node`.
     /// Partitions of which it lacks records carry on without those.
-    pub fn keep_only(&mut self, was: NodeId, node: NodeId) {
+    /// A trial holds no unclean election.
+    pub fn keep_only(&mut self, was: NodeId, node: NodeId, is_trial: bool) {
         let member = Member { incarnation: Some(0), is_up: true, ..Member::default() };
         self.nodes = [(node, member)].into();
         self.change_all(|leadership| {
-            if !leadership.replicas.is_empty() && !leadership.in_sync.contains(&was) {
+            if !is_trial && !leadership.replicas.is_empty() && !leadership.in_sync.contains(&was) {
                 leadership.elect_unclean(node);
             }
             (leadership.replicas, leadership.in_sync, leadership.moving) = (vec![node], vec![node], None);

@@ -30,7 +30,7 @@ fn carry_out(metadata: &mut Metadata, plan: fn(&Metadata) -> Moves) -> usize {
 
 fn cluster(size: i32) -> Metadata {
     let mut metadata = Metadata::default();
-    metadata.keep_only(NodeId(1), NodeId(1));
+    metadata.keep_only(NodeId(1), NodeId(1), false);
     (2..=size).for_each(|node| join(&mut metadata, node));
     carry_out(&mut metadata, Metadata::needed_moves);
     metadata

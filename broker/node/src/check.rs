@@ -29,7 +29,7 @@ pub fn check(disk: Arc<dyn Disk>, mut progress: impl FnMut(f64)) -> Result<Repor
         // With nothing mirrored, nothing expires or is compacted meanwhile.
         let node = Node::open(
             Arc::new(Overlay::new(disk)?),
-            Config { mirrored: true, salvage: true, ..Config::default() },
+            Config { mirrored: true, salvage: true, is_trial: true, ..Config::default() },
             &executor,
         )
         .await?;

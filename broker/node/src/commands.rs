@@ -127,7 +127,7 @@ impl Node {
         let (Loaded { mut metadata, raft, lost_records, .. }, config) = (loaded, &self.0.config);
         let is_reshaped = raft.is_some() || !metadata.nodes.keys().eq([&self.id()]);
         if is_reshaped {
-            metadata.keep_only(was, self.id());
+            metadata.keep_only(was, self.id(), config.is_trial);
         }
         // Lost commands may have reserved producer ids. Each offset without one could have been such a command.
         metadata.next_producer_id.0 += lost_records * PRODUCER_ID_BLOCK;

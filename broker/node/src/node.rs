@@ -59,6 +59,8 @@ pub struct Config {
     pub network: Option<Rc<dyn Network>>,
     /// Makes a node of a cluster a lone gateway, with what it holds. The other nodes must never run again as they are.
     pub salvage: bool,
+    /// A salvage is only a trial, on a copy. So no offsets are given up for records that other nodes may have.
+    pub is_trial: bool,
     /// For tests.
     pub simulation: Option<Simulation>,
 }
@@ -80,6 +82,7 @@ impl Default for Config {
             advertised: None,
             network: None,
             salvage: false,
+            is_trial: false,
             simulation: None,
         }
     }

@@ -165,7 +165,9 @@ impl Node {
     }
 
     fn keeps_up(&self, node: NodeId, follower: &Follower) -> bool {
-        time::now() < follower.due.1 && self.is_up(node) && self.peers().peer(node).is_some_and(|peer| !peer.vigil.is_unfit())
+        time::now() < follower.due.1
+            && self.is_up(node)
+            && self.peers().peer(node).is_some_and(|peer| !peer.vigil.is_unfit())
     }
 
     pub(super) async fn tend_in_sync_sets(self) {
@@ -221,8 +223,7 @@ impl Node {
                 let has_all = follower.flushed >= Some(partition.high_watermark().max(reign.inherited_end));
                 self.keeps_up(node, follower) && (is_member || follower.is_joining && has_all)
             };
-            node == self.id()
-                || (is_member || self.is_up(node)) && partitions.iter().all(is_fit)
+            node == self.id() || (is_member || self.is_up(node)) && partitions.iter().all(is_fit)
         };
         let is_unresolved =
             |it: &Partition| it.reign().as_ref().is_some_and(|it| it.proposed_at == Some(*version));

@@ -224,7 +224,8 @@ impl Node {
         (follower.position, follower.flushed) = (Some(position), agrees.then_some(position.end));
         follower.producers_from =
             next_page.unwrap_or(has_caught_up.then_some(ProducerId(0))).filter(|_| position.lacks_producers);
-        follower.is_joining |= has_caught_up && !position.lacks_producers && !is_in_sync && self.is_up(peer.id);
+        follower.is_joining |=
+            has_caught_up && !position.lacks_producers && !is_in_sync && self.is_up(peer.id);
         drop(slot);
         if !has_caught_up || !is_correct || position.lacks_producers {
             peer.lane_for(&partition).mark(log);
