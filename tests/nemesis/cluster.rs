@@ -22,7 +22,6 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn found(binary: &Path, centre: SocketAddr) -> Self {
-        network::build();
         let nodes = NODES.map(|id| Node::new(id, binary, centre));
         let mut cluster = Self { binary: binary.into(), nodes, scarred: None };
         cluster.heal();

@@ -63,6 +63,7 @@ fn main() -> ExitCode {
         return sandbox::run_again_inside();
     }
     sandbox::furnish(&options.binary);
+    network::build();
     match options.centre {
         Centre::Kafka => {
             // By default, Kafka rejects what a gateway stamps while its clock is an hour ahead.
