@@ -11,7 +11,7 @@ use dormouse_harness::{
 };
 use dormouse_net::Secret;
 use dormouse_net::client::{Error, Reply, Security};
-use dormouse_net::sasl::{Hash, scram};
+use dormouse_net::sasl::{Hash, Mechanism, scram};
 use kafka_protocol::messages::{ApiVersionsRequest, SaslHandshakeRequest};
 
 use crate::{DORMOUSE, dormouse};
@@ -135,6 +135,10 @@ fn unsafe_or_senseless_settings_are_refused() {
             format!("--tls --tls-cert {certificate} --tls-key {key} --tls-client-ca {certificate}"),
             "--auth certificate",
         ),
+        (
+            "--listen 0.0.0.0:1 --allow-anonymous --node-id 1 --peers 1@a:1,2@b:1".into(),
+            "--cluster-secret-file",
+        ),
         ("--tls".into(), "dormouse certificate"),
         (format!("--tls --tls-cert {certificate} --tls-key {other_key}"), "is not the key of"),
         (format!("--tls --tls-cert {certificate} --tls-key {certificate}"), "no PEM private key"),
@@ -243,12 +247,15 @@ fn only_the_clusters_secret_makes_a_peer_and_it_works_on_every_listener() {
         [(open, false), (scram, false), (site.tls_address(), true), (site.mutual_address(), true)]
     {
         assert_eq!(ask(address, peer(CLUSTER_SECRET, has_tls)).unwrap(), Reply::NobodyThere);
+        smol::block_on(own_client(address, peer(CLUSTER_SECRET, has_tls)).call_peer(vec![0])).unwrap();
         let refusal = ask(address, peer(&CLUSTER_SECRET.replace('0', "1"), has_tls)).unwrap_err();
         assert!(matches!(refusal, Error::Denied { .. }), "{refusal}");
     }
     let password = Secret::Known(site.add_user("root", "--admin"));
     let root = Security::default().with_password("scram-sha-256".parse().unwrap(), "root".into(), password);
     for (address, security) in [(open, Security::default()), (scram, root)] {
+        let call = smol::block_on(own_client(address, security.clone()).call_peer(vec![0]));
+        assert!(matches!(call, Err(Error::Disconnected { .. })), "{call:?}");
         assert!(
             matches!(ask(address, security), Ok(Reply::Refusal(reason)) if reason.contains("only a node"))
         );
@@ -304,4 +311,43 @@ fn users_get_in_and_work_beside_idle_slow_and_wrong_ones() {
         assert_eq!(early.values("t"), ["one"]);
     });
     assert!(site.gateway.process().log().contains("slow to authenticate"));
+}
+
+#[test]
+fn a_closed_cluster_shares_its_users_and_ends_their_connections_everywhere() {
+    let (files, locals) = (Certificates::new(DORMOUSE), [(); 3].map(|()| Port::reserve()));
+    let nodes = [(); 3].map(|()| Gateway::new(DORMOUSE));
+    let peers: Vec<_> = (1..).zip(&nodes).map(|(id, node)| format!("{id}@{}", node.address())).collect();
+    let (secret, key) = (files.write("secret", CLUSTER_SECRET), files.path("127.0.0.1.key"));
+    let start = |((node, local), id): ((Gateway, &Port), i32)| {
+        let node = node
+            .with("--node-id", id)
+            .with("--peers", peers.join(","))
+            .with("--cluster-secret-file", &secret);
+        let node = node.with("--auth", "password").with("--tls-cert", &key).with("--tls-key", &key);
+        node.with("--local-listen", local.address()).started()
+    };
+    let nodes: Vec<_> = nodes.into_iter().zip(&locals).zip(1..).map(start).collect();
+    wait_until("the cluster has formed", || at(locals[1].address(), "cluster status", "").status.success());
+    at(locals[1].address(), "users add ann --producer t --consumer t --password-from-stdin", "password")
+        .success();
+
+    let login = format!("{} --user ann --password-file {}", trust(&files), files.write("ann", "password"));
+    let security = Security::tls(Some(files.path("ca.pem").into()), None);
+    let security = security.with_password(Mechanism::Plain, "ann".into(), Secret::Known("password".into()));
+    let clients: Vec<_> = nodes.iter().map(|node| own_client(node.address(), security.clone())).collect();
+    for (node, client) in nodes.iter().zip(&clients) {
+        wait_until("each node knows the user", || smol::block_on(client.metadata(None)).is_ok());
+        at(node.address(), &format!("produce t {login}"), "one\n").success();
+    }
+    assert_eq!(
+        at(nodes[0].address(), &format!("consume t --exit-at-end {login}"), "").success(),
+        "one\n".repeat(3)
+    );
+
+    at(locals[2].address(), "users remove ann", "").success();
+    for client in &clients {
+        wait_until("its connection ends", || smol::block_on(client.drop_dead_connections()));
+        assert!(matches!(smol::block_on(client.metadata(None)), Err(Error::Denied { .. })));
+    }
 }

@@ -151,10 +151,10 @@ async fn salvage(data_dir: &std::path::Path) -> Result<NodeId> {
 /// Has a running gateway answer these commands.
 pub fn answer(node: &Node) -> Answering {
     let own = node.clone();
-    node.answer(SUBJECT, async move |Question { body, is_local }| {
+    node.answer(SUBJECT, async move |Question { body, may_change }| {
         let moves = match postcard::from_bytes(&body).map_err(|error| error.to_string())? {
             Request::Report => Ok(0),
-            _ if !is_local => return Err(Question::NOT_AN_ADMINISTRATOR.into()),
+            _ if !may_change => return Err(Question::NOT_AN_ADMINISTRATOR.into()),
             Request::Add(id, address) => {
                 node_at(&format!("{id}@{address}")).map_err(|error| error.to_string())?;
                 own.add_node(id, address).await.map(|()| 0)

@@ -15,7 +15,7 @@ pub struct Question {
     /// Its meaning depends on the subject.
     pub body: Vec<u8>,
     /// Whether the asker [may change things](Node::may_administer).
-    pub is_local: bool,
+    pub may_change: bool,
 }
 
 impl Question {
@@ -71,7 +71,7 @@ impl Node {
 
     /// Puts a question to another node of the cluster, or to this one.
     pub async fn ask_node(&self, node: NodeId, subject: &str, body: Vec<u8>) -> Answer {
-        let question = Question { body, is_local: true };
+        let question = Question { body, may_change: true };
         let answer = match node == self.id() {
             true => self.ask_here(subject, question).await,
             false => Box::pin(self.ask_peer(node, subject, question)).await,

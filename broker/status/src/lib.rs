@@ -53,7 +53,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// Looks at `node`, and at the uplink wherever that runs.
     pub async fn take(node: &Node) -> Result<Self, Error> {
-        let routes = node.ask(ROUTES_SUBJECT, Question { body: Vec::new(), is_local: false }).await;
+        let routes = node.ask(ROUTES_SUBJECT, Question { body: Vec::new(), may_change: false }).await;
         let routes = routes.and_then(|routes| serde_json::from_slice(&routes.ok()?).ok()).unwrap_or_default();
         let letters = match node.dead_letters().await {
             Err(error) if error.is_retriable() => {

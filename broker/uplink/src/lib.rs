@@ -225,7 +225,7 @@ impl Shared {
     }
 
     async fn take_order(&self, question: Question) -> Answer {
-        if !question.is_local {
+        if !question.may_change {
             return Err(Question::NOT_AN_ADMINISTRATOR.to_owned());
         }
         let order: Order = serde_json::from_slice(&question.body).map_err(|error| error.to_string())?;

@@ -17,8 +17,8 @@ fn orders_are_taken_only_from_administrators() {
         let route = serde_json::from_value(json!({"upstream": dead_centre.address().to_string()})).unwrap();
         let _uplink = executor.spawn(Uplink::open(node.clone(), vec![route]).await.unwrap().run());
         let order = Order { route: None, topic: None, partition: None, action: Action::Release };
-        let ask = |is_local| {
-            node.ask(ORDER_SUBJECT, Question { body: serde_json::to_vec(&order).unwrap(), is_local })
+        let ask = |may_change| {
+            node.ask(ORDER_SUBJECT, Question { body: serde_json::to_vec(&order).unwrap(), may_change })
         };
         assert!(ask(false).await.unwrap().unwrap_err().contains("administrator"));
         ask(true).await.unwrap().unwrap();

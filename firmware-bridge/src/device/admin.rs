@@ -64,7 +64,7 @@ async fn act(bridge: &Bridge, question: Question) -> Answer {
     let text = |error: Error| error.to_string();
     match decode(&question.body)? {
         Request::List => Ok(encode(&list(bridge).await.map_err(text)?)),
-        _ if !question.is_local => Err(Question::NOT_AN_ADMINISTRATOR.into()),
+        _ if !question.may_change => Err(Question::NOT_AN_ADMINISTRATOR.into()),
         Request::Add(_, _, topics)
             if topics.len() > MAX_TOPICS || !topics.iter().all(|it| is_pattern(it)) =>
         {

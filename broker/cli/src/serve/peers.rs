@@ -38,9 +38,10 @@ pub fn plan(args: &Args, has_tls: bool) -> Result<Config> {
     if let Some(peers) = peers {
         let id = node_id.context("--peers needs --node-id, to say which of them this is")?;
         ensure!(peers.contains_key(&id), "--peers must list this node too, as {id}@HOST:PORT");
+        let is_private = args.listen.ip().to_canonical().is_loopback();
         ensure!(
-            secret.is_some() || !has_tls && args.protection.auth == Default::default(),
-            "nodes that use TLS or authentication need --cluster-secret-file, to know one another"
+            secret.is_some() || is_private && !has_tls && args.protection.auth == Default::default(),
+            "nodes that listen beyond loopback, or use TLS or authentication, need --cluster-secret-file, to know one another"
         );
     }
     let security = secret.map_or_else(Security::default, |secret| Security::peer(secret, has_tls));

@@ -49,7 +49,7 @@ impl Node {
     pub fn answer_for_users(&self) -> Answering {
         let node = self.clone();
         self.answer(UsersRequest::SUBJECT, async move |question: Question| -> Answer {
-            if !question.is_local {
+            if !question.may_change {
                 return Err(Question::NOT_AN_ADMINISTRATOR.into());
             }
             let request = postcard::from_bytes(&question.body);

@@ -143,8 +143,8 @@ impl Node {
                 reply(&self.read_for_peer(log, epoch, from, max_bytes, since_ms).await)
             }
             Request::Lend(log, offsets) => reply(&self.lend(log, offsets).await),
-            Request::Ask(subject, body, is_local) => {
-                let answer = self.ask_here(&subject, Question { body: body.into(), is_local }).await;
+            Request::Ask(subject, body, may_change) => {
+                let answer = self.ask_here(&subject, Question { body: body.into(), may_change }).await;
                 reply(&answer.map(|answer| answer.map(Bytes::from)))
             }
         })
@@ -212,7 +212,7 @@ impl Node {
         match self
             .call_peer::<Option<Result<Bytes, String>>>(
                 &peer,
-                Request::Ask(subject.into(), question.body.into(), question.is_local),
+                Request::Ask(subject.into(), question.body.into(), question.may_change),
             )
             .await
         {

@@ -147,11 +147,14 @@ fn describe_partition(node: &Node, partition: &Partition) -> MetadataResponsePar
 pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBroker>, Fault> {
     let dialled =
         Address { host: connection.socket.dialled_host()?, port: connection.socket.local_addr()?.port() };
+    let nodes = connection.node.brokers();
+    // A lone gateway's certificate may hold only the name that was dialled.
+    let keeps_dialled = nodes.len() == 1 && connection.socket.is_encrypted();
     let describe = |(id, address): (NodeId, Option<String>)| {
         let mut address = address.and_then(|address| address.parse::<Address>().ok());
         if id == connection.node.id() {
             // All nodes should name this one alike, unless the client came by another listener.
-            let shared = address.filter(|address| address.port == dialled.port);
+            let shared = address.filter(|address| address.port == dialled.port && !keeps_dialled);
             address = connection.options.advertised.clone().or(shared).or(Some(dialled.clone()));
         }
         let Address { host, port } = address?;
@@ -162,5 +165,5 @@ pub(super) fn brokers(connection: &Connection) -> Result<Vec<MetadataResponseBro
                 .with_port(port.into()),
         )
     };
-    Ok(connection.node.brokers().into_iter().filter_map(describe).collect())
+    Ok(nodes.into_iter().filter_map(describe).collect())
 }

@@ -20,10 +20,10 @@ pub(super) async fn answer(mut call: Call<'_>) -> Result<(), Fault> {
         Some((str::from_utf8(subject).ok()?, body))
     });
     let (subject, body) = parts.ok_or(Fault::Malformed("a question needs a subject"))?;
-    let is_local = call.connection.node.may_administer(&call.connection.principal.borrow());
+    let may_change = call.connection.node.may_administer(&call.connection.principal.borrow());
     // An answer can take as long as the uplink does, which must not keep other requests waiting.
     call.grant.shrink_to(2 * call.body.len());
-    let question = Question { body: body.to_vec(), is_local };
+    let question = Question { body: body.to_vec(), may_change };
     let answer = match call.connection.check_subject(subject) {
         Ok(()) => call.connection.node.ask(subject, question).await,
         Err(reason) => Some(Err(reason.into())),

@@ -156,7 +156,7 @@ fn only_an_administrator_changes_keys() {
     let (gateway, ..) = under_way();
     let _answering = admin::answer(&gateway.bridge);
     let ask = |request| {
-        let question = Question { body: admin::encode(&request), is_local: false };
+        let question = Question { body: admin::encode(&request), may_change: false };
         gateway.run(gateway.node.ask(admin::SUBJECT, question)).unwrap()
     };
     for request in [Request::Add("e".into(), None, vec![]), Request::Remove("d".into())] {
