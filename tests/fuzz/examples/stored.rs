@@ -39,7 +39,7 @@ fn seed() {
     let edits = (0..16).map(|file| vec![0, file, file, 0, 0, 9, 1, 0xff]);
     dormouse_gateway_fuzz::seed(edits.chain(packs.map(|pack| [vec![1], pack].concat())).chain([
         [vec![2, numbers.len() as u8], numbers, text].concat(),
-        [vec![3], Command::NodeStarted(NodeId(1)).encode()].concat(),
+        [vec![3], dormouse_cluster::encode(&Command::SetUp(NodeId(1), true))].concat(),
     ]));
 }
 
@@ -91,6 +91,6 @@ libfuzzer_sys::fuzz_target!(init: seed(), |input: &[u8]| match input {
         let (numbers, text) = rest.split_at(rest.len().min((*length).into()));
         columns::join(numbers, text, &mut Vec::new());
     }
-    [3, command @ ..] => _ = Command::decode(command),
+    [3, command @ ..] => _ = dormouse_cluster::decode::<Command>(command),
     _ => {}
 });
