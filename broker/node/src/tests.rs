@@ -79,7 +79,7 @@ fn losing_leadership_in_the_middle_of_an_append_acknowledges_nothing() {
             (Offset(1), Offset(0))
         );
         assert!(matches!(store(node, &partition, batch(b"refused", None)).await, Err(Error::NotLeader)));
-        assert!(matches!(node.read(&partition, Offset(0), 1).await, Err(Error::NotLeader)));
+        assert!(node.read(&partition, Offset(0), 1).await.unwrap().is_empty());
 
         node.apply(Command::SetUp(node.id(), true)).unwrap();
         assert!(matches!(pending.committed().await, Err(Error::NotLeader)));
