@@ -1,10 +1,13 @@
 //! Consumer groups, through the commands and through Kafka's API.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::Write;
 
-use dormouse_harness::{Client, Gateway, LoneMember, Outcome, Process, wait_until};
+use dormouse_harness::samples::Right;
+use dormouse_harness::{Client, Gateway, LoneMember, Outcome, Process, Secured, wait_until};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, CreateAclsRequest, GroupId};
 use serde_json::{Value, json};
 
 use crate::storage::fill;
@@ -30,6 +33,17 @@ fn produce(gateway: &Gateway, numbers: std::ops::Range<u32>) {
 
 fn member(gateway: &Gateway, group: &str) -> LoneMember {
     LoneMember::join(Client::connect(gateway.address()), group, "office")
+}
+
+/// The first heartbeat of a member of the group `plot`, in the consumer protocol.
+fn joining(pattern: &'static str) -> ConsumerGroupHeartbeatRequest {
+    let request = heartbeat(0).with_rebalance_timeout_ms(300_000).with_topic_partitions(Some(Vec::new()));
+    request.with_subscribed_topic_regex(Some(pattern.into()))
+}
+
+fn heartbeat(epoch: i32) -> ConsumerGroupHeartbeatRequest {
+    let request = ConsumerGroupHeartbeatRequest::default().with_group_id(GroupId("plot".into()));
+    request.with_member_id("first".into()).with_member_epoch(epoch)
 }
 
 #[test]
@@ -153,4 +167,101 @@ fn a_full_disk_keeps_mirrored_records_until_a_live_group_has_read_them() {
     wait_until("the rest can go", || {
         fill(&mut client, "office", 5).is_ok() && client.offset_at("office", 0, -2).unwrap() > 40
     });
+}
+
+#[test]
+fn a_command_does_not_commit_its_place_in_a_deleted_topic_to_a_new_one() {
+    let gateway = running_gateway();
+    produce(&gateway, 0..5);
+    let reader = start(&gateway, "consume office --group plot", "");
+    wait_until("all is read", || reader.stdout().lines().count() == 5);
+    reader.pause();
+    outcome(&gateway, "topics delete office").success();
+    produce(&gateway, 10..12);
+    reader.resume();
+    reader.wait().failure(&["made again"]);
+    assert_eq!(outcome(&gateway, "consume office --group plot --exit-at-end").success(), "10\n11\n");
+}
+
+#[test]
+fn a_command_commits_nothing_before_the_offset_that_it_waits_for() {
+    let gateway = running_gateway();
+    let read = || outcome(&gateway, "consume office --group plot --from 4 --exit-at-end").success();
+    produce(&gateway, 0..2);
+    assert_eq!(read(), "");
+    produce(&gateway, 2..6);
+    assert_eq!([read(), read()], ["4\n5\n", ""]);
+}
+
+#[test]
+fn after_damage_a_member_is_told_to_join_again_and_never_returns_as_a_ghost() {
+    let mut gateway = Gateway::new(DORMOUSE).with("--commit-interval", "0s").started();
+    produce(&gateway, 0..1);
+    let call = |gateway: &Gateway, request| Client::connect(gateway.address()).call(&request, 1);
+    let epoch = call(&gateway, joining("office")).member_epoch;
+    for group in ["marker", "later"] {
+        outcome(&gateway, &format!("groups reset {group} --topic office --to 0")).success();
+    }
+    gateway.kill();
+    let journal = gateway.folder().join("journal");
+    let mut bytes = fs::read(&journal).unwrap();
+    let at = bytes.windows(6).position(|window| window == b"marker").unwrap();
+    bytes[at] ^= 1;
+    fs::write(journal, bytes).unwrap();
+
+    gateway.restart();
+    assert_eq!(call(&gateway, heartbeat(epoch)).error_code, ResponseError::UnknownMemberId.code());
+    // So many commits have the table written out again, which leaves no sign of the damage.
+    let mut busy = member(&gateway, &"b".repeat(255));
+    (0..200).for_each(|offset| busy.commit(&[offset]).unwrap());
+    gateway.terminate().success();
+    gateway.restart();
+    assert_eq!(call(&gateway, heartbeat(epoch)).error_code, ResponseError::GroupIdNotFound.code());
+}
+
+#[test]
+fn a_pattern_follows_a_change_of_rights() {
+    // Kafka's numbers.
+    let (topic, group, read) = (2, 3, 3);
+    let site = Secured::start(DORMOUSE, "");
+    site.add_user("ann", "");
+    let mut operator = Client::connect(site.gateway.address());
+    operator.create_topic("office", 1);
+    let mut grant = |kind, name| {
+        let rule = Right { kind, name, operation: read }.granted_to("User:ann");
+        assert_eq!(
+            operator.call(&CreateAclsRequest::default().with_creations(vec![rule]), 3).results[0].error_code,
+            0
+        );
+    };
+    grant(group, "plot");
+    let mut ann = site.log_in("ann");
+    let joined = ann.call(&joining("off.*"), 1);
+    assert!(joined.assignment.unwrap().topic_partitions.is_empty());
+    grant(topic, "office");
+    let assignment = ann.call(&heartbeat(joined.member_epoch), 1).assignment;
+    assert_eq!(assignment.unwrap().topic_partitions[0].partitions, [0]);
+}
+
+#[test]
+fn groups_are_listed_while_any_one_node_is_down() {
+    let nodes = [(); 3].map(|()| Gateway::new(DORMOUSE));
+    let peers: Vec<_> = (1..).zip(&nodes).map(|(id, node)| format!("{id}@{}", node.address())).collect();
+    let join =
+        |(id, node): (i32, Gateway)| node.with("--node-id", id).with("--peers", peers.join(",")).started();
+    let mut nodes: Vec<_> = (1..).zip(nodes).map(join).collect();
+    let settle = |nodes: &[Gateway]| {
+        wait_until("the cluster is whole", || {
+            nodes.iter().all(|it| outcome(it, "cluster status").status.success())
+        });
+    };
+    settle(&nodes);
+    produce(&nodes[0], 0..3);
+    outcome(&nodes[0], "groups reset plot --topic office --to 1").success();
+    for down in 0..3 {
+        settle(&nodes);
+        nodes[down].kill();
+        assert_eq!(json_of(&nodes[(down + 1) % 3], "groups list")[0]["partitions"][0]["offset"], 1);
+        nodes[down].restart();
+    }
 }

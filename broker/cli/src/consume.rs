@@ -233,9 +233,9 @@ impl Cursor {
         self.next < self.wanted.end
     }
 
-    /// The last batch can reach past what is wanted.
-    fn printed_until(&self) -> Offset {
-        self.next.min(self.wanted.end.max(self.wanted.start))
+    /// `None` until it has come to what is wanted. The last batch can reach past that.
+    fn printed_until(&self) -> Option<Offset> {
+        (self.next >= self.wanted.start).then(|| self.next.min(self.wanted.end.max(self.wanted.start)))
     }
 
     fn print(&mut self, fetched: &[u8], separator: Option<&str>, out: &mut impl Write) -> anyhow::Result<()> {

@@ -99,7 +99,7 @@ impl Outage {
             Timer::after(RETRY_PAUSE).await;
             match client.topic(name, false).await {
                 Ok(fresh) if fresh.id != topic.id || fresh.partitions.len() < topic.partitions.len() => {
-                    anyhow::bail!("topic {name:?} was deleted and made again; run the command again")
+                    return Err(made_again(name));
                 }
                 Ok(fresh) => {
                     *topic = fresh;
@@ -118,6 +118,11 @@ impl Outage {
         }
         Err(explain(error, name))
     }
+}
+
+/// The error for a topic that is no longer the one with which the command began.
+pub fn made_again(topic: &str) -> anyhow::Error {
+    anyhow!("topic {topic:?} was deleted and made again; run the command again")
 }
 
 fn is_unknown_topic(error: &Error) -> bool {

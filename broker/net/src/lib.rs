@@ -25,5 +25,8 @@ pub const PEER_VERSION: i16 = 1;
 /// The tagged field, ours alone, by which DeleteTopics and DeleteRecords delete even records that are owed upstream.
 pub const FORCE_TAG: i32 = 10_000;
 
+/// The tagged field, ours alone, by which ListGroups asks for all groups or an error, and its answer says that it has all.
+pub const ALL_GROUPS_TAG: i32 = 10_001;
+
 /// The one subject on which any user may ask a question: which of its topics an uplink here would send back to it.
 pub const LOOP_SUBJECT: &str = "uplink-loop";

@@ -105,6 +105,11 @@ impl StateTable {
         self.table.changed.listen()
     }
 
+    /// Rises when an entry changes.
+    pub(crate) fn edition(&self) -> u64 {
+        self.table.contents.borrow().next.0.cast_unsigned()
+    }
+
     /// The value last written for `key`. It is durable once that write has returned.
     pub fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
         self.table.contents.borrow().entries.get(key).cloned()

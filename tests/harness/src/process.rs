@@ -73,6 +73,11 @@ impl Process {
         });
     }
 
+    /// Sends SIGSTOP.
+    pub fn pause(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::STOP).unwrap();
+    }
+
     /// Sends SIGCONT.
     pub fn resume(&self) {
         kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();

@@ -12,7 +12,7 @@ use smol::stream::StreamExt;
 
 use super::{Args, Cursor, Reader};
 use crate::groups::{explain, persist};
-use crate::remote::{MAX_OUTAGE, open_topic};
+use crate::remote::{self, MAX_OUTAGE, open_topic};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Each commit that moves an offset costs the broker a flush.
@@ -107,12 +107,18 @@ impl Member<'_> {
     }
 
     async fn commit(&self, reader: &Reader<'_>, patience: Duration) -> anyhow::Result<()> {
-        let place = |cursor: &Cursor| -> (TopicPartition, Offset) {
-            ((reader.args.topic.clone(), cursor.partition as i32), cursor.printed_until())
+        let topic = &reader.args.topic;
+        let place = |cursor: &Cursor| -> Option<(TopicPartition, Offset)> {
+            Some(((topic.clone(), cursor.partition as i32), cursor.printed_until()?))
         };
-        let offsets: Vec<_> = reader.cursors.iter().map(place).collect();
+        let offsets: Vec<_> = reader.cursors.iter().filter_map(place).collect();
         if offsets.is_empty() {
             return Ok(());
+        }
+        // A commit goes by name, and would make the group skip the first records of a new topic of that name.
+        let current = persist(patience, &|| Box::pin(reader.client.topic(topic, false))).await;
+        if current.map_err(|error| remote::explain(error, topic))?.id != reader.topic.id {
+            return Err(remote::made_again(topic));
         }
         let committed = persist(patience, &|| Box::pin(self.group.commit(&offsets))).await;
         if committed.as_ref().is_err_and(client::Error::calls_for_rejoin) {

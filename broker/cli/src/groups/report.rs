@@ -7,6 +7,9 @@ use serde::Serialize;
 
 use super::{MAX_FAILOVER, explain, persist};
 
+/// A longer cell juts out of its column, instead of widening every row.
+const MAX_WIDTH: usize = 255;
+
 #[derive(Serialize)]
 pub struct Report {
     group: String,
@@ -60,22 +63,22 @@ impl Report {
             return Ok(None);
         };
         let offsets = persist(MAX_FAILOVER, &|| Box::pin(group.offsets())).await.map_err(fail)?;
-        let mut keys: Vec<_> =
-            offsets.keys().chain(info.members.iter().flat_map(|it| &it.partitions)).collect();
-        keys.sort_unstable();
-        keys.dedup();
+        let mut readers = BTreeMap::new();
+        readers.extend(offsets.keys().map(|key| (key, None)));
+        for member in &info.members {
+            readers.extend(member.partitions.iter().map(|key| (key, Some(&member.id))));
+        }
         let mut partitions = Vec::new();
-        for key @ (topic, partition) in keys {
+        for (key @ (topic, partition), member) in readers {
             let (offset, end) = (offsets.get(key).map(|offset| offset.0), ends.of(client, key).await);
             let lag = offset.zip(end).map(|(offset, end)| (end - offset).max(0));
-            let member = info.members.iter().find(|it| it.partitions.contains(key)).map(|it| it.id.clone());
             partitions.push(Position {
                 topic: topic.clone(),
                 partition: *partition,
                 offset,
                 end,
                 lag,
-                member,
+                member: member.cloned(),
             });
         }
         let lags = partitions.iter().filter(|it| it.offset.is_some()).map(|it| it.lag);
@@ -134,10 +137,21 @@ pub fn table(heads: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.iter_mut().flatten().for_each(|cell| *cell = cell.escape_debug().to_string());
     rows.insert(0, heads.iter().map(|&head| head.to_owned()).collect());
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..heads.len()).map(width).collect();
+    let widths: Vec<_> = (0..heads.len()).map(|column| width(column).min(MAX_WIDTH)).collect();
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_huge_cell_does_not_widen_the_other_rows() {
+        let text = table(&["A", "B"], vec![vec!["\u{1}".repeat(20_000), "b".into()]]);
+        assert_eq!(text.lines().map(str::len).collect::<Vec<_>>(), [MAX_WIDTH + 3, 100_003]);
+    }
 }

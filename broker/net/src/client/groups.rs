@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use dormouse_base::Offset;
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::offset_commit_request::{
@@ -11,7 +12,7 @@ use kafka_protocol::messages::offset_commit_request::{
 };
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
-    GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest, TopicName,
+    GroupId, ListGroupsRequest, ListGroupsResponse, OffsetCommitRequest, OffsetFetchRequest, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -19,6 +20,7 @@ use super::connection::Api;
 use super::error::check;
 use super::membership::{CONSUMER, decode_assignment};
 use super::{Address, Client, Error, Result};
+use crate::ALL_GROUPS_TAG;
 
 /// A topic's name and a partition's index.
 pub type TopicPartition = (String, i32);
@@ -66,15 +68,29 @@ impl Client {
     /// The names of all groups, sorted.
     pub async fn groups(&self) -> Result<Vec<String>> {
         self.metadata(Some(&[])).await?;
-        let (brokers, mut names) = (self.brokers.borrow().clone(), Vec::new());
+        let (brokers, mut names, mut outcome) = (self.brokers.borrow().clone(), Vec::new(), Ok(()));
+        // Each of Kafka's brokers has some. One gateway has them all, and then the others may as well be down.
         for broker in brokers {
-            let response = self.call(self.connect(&broker).await?, &ListGroupsRequest::default()).await?;
-            check(response.error_code, None)?;
-            names.extend(response.groups.iter().map(|group| group.group_id.to_string()));
+            match self.groups_of(&broker).await {
+                Ok(listed) => {
+                    names.extend(listed.groups.iter().map(|group| group.group_id.to_string()));
+                    if listed.unknown_tagged_fields.contains_key(&ALL_GROUPS_TAG) {
+                        outcome = Ok(());
+                        break;
+                    }
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
         }
         names.sort_unstable();
         names.dedup();
-        Ok(names)
+        outcome.map(|()| names)
+    }
+
+    async fn groups_of(&self, broker: &Address) -> Result<ListGroupsResponse> {
+        let request = ListGroupsRequest::default().with_unknown_tagged_field(ALL_GROUPS_TAG, Bytes::new());
+        let response = self.call(self.connect(broker).await?, &request).await?;
+        check(response.error_code, None).map(|()| response)
     }
 }
 

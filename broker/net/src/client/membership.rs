@@ -19,6 +19,7 @@ use super::groups::{Group, TopicPartition, named};
 use super::{Error, Result};
 
 pub(super) const CONSUMER: &str = "consumer";
+const MAX_TOPIC_NAME_BYTES: usize = 249;
 /// Shorter than Kafka's 45 s, so that the partitions of a command that was killed soon move on.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(15);
 /// Kafka's default, and so about the longest that other members keep a join waiting.
@@ -153,7 +154,23 @@ fn decode<M: Decodable>(bytes: Bytes) -> Option<M> {
     M::decode(&mut (bytes.len() > 2).then(|| bytes.slice(2..))?, 0).ok()
 }
 
+/// A group's leader can write anything here. The name is copied for each index, so one that no topic can have is left out.
 pub(super) fn decode_assignment(bytes: Bytes) -> Option<Vec<TopicPartition>> {
-    let shares = decode::<ConsumerProtocolAssignment>(bytes)?.assigned_partitions;
+    let mut shares = decode::<ConsumerProtocolAssignment>(bytes)?.assigned_partitions;
+    shares.retain(|share| share.topic.len() <= MAX_TOPIC_NAME_BYTES);
     Some(shares.iter().flat_map(|share| named(&share.topic, &share.partitions)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_assignment_leaves_out_names_that_no_topic_can_have() {
+        let share =
+            |bytes| Share::default().with_topic(TopicName("x".repeat(bytes).into())).with_partitions(vec![7]);
+        let assignment =
+            ConsumerProtocolAssignment::default().with_assigned_partitions([250, 249].map(share).into());
+        assert_eq!(decode_assignment(encode(&assignment)), Some(vec![("x".repeat(249), 7)]));
+    }
 }

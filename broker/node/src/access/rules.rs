@@ -52,6 +52,11 @@ impl Node {
         is_allowed
     }
 
+    /// Rises when a user's rights may have changed, so that what was worked out from them can be kept until then.
+    pub fn rights_edition(&self) -> u64 {
+        self.0.access.opened().map_or(0, |table| table.edition())
+    }
+
     /// Shows `visit` every rule.
     pub async fn visit_rules(&self, visit: &mut dyn FnMut(Rule<'_>)) -> Result<(), Error> {
         self.access_if_any().await?.inspect(|table| visit_from(table, &[RULE_V1], visit));

@@ -5,6 +5,7 @@
 mod member;
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
@@ -15,7 +16,7 @@ use smol::channel::{self, Receiver};
 use uuid::Uuid;
 
 pub(crate) use self::member::Member;
-use super::{Client, Context, MAX_MEMBERS, MAX_NAME_BYTES, MEMBER_BYTES, Millis, text};
+use super::{Claimant, Client, Context, MAX_MEMBERS, MAX_NAME_BYTES, MEMBER_BYTES, Millis, text};
 
 /// Clients offer one to three. Finding those that all members share takes the square of this.
 const MAX_PROTOCOLS: usize = 32;
@@ -72,8 +73,8 @@ impl Classic {
     }
 
     /// The topics that the members read, if they are consumers and have said so legibly.
-    pub(super) fn topics(&self) -> Option<Vec<&str>> {
-        let mut topics = Vec::new();
+    pub(super) fn topics(&self) -> Option<BTreeSet<&str>> {
+        let mut topics = BTreeSet::new();
         for member in &self.members {
             topics.extend(member.topics().filter(|_| self.protocol_type == "consumer")?);
         }
@@ -83,6 +84,11 @@ impl Classic {
     pub(super) fn bytes(&self) -> usize {
         let names = self.protocol_type.len() + self.protocol.len();
         names + self.invited.len() * MEMBER_BYTES + self.members.iter().map(Member::bytes).sum::<usize>()
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.members.shrink_to_fit();
+        self.invited.shrink_to_fit();
     }
 
     /// The answer comes when all have joined.
@@ -119,7 +125,12 @@ impl Classic {
         }
         let old_bytes = known.map_or(0, |at| self.members[at].bytes() - self.members[at].assignment.len());
         let type_bytes = if self.members.is_empty() { request.protocol_type.len() } else { 0 };
-        context.make_room(self.bytes(), old_bytes, joiner.bytes() + type_bytes)?;
+        context.make_room(
+            Claimant::member_if(known.is_some()),
+            self.bytes(),
+            old_bytes,
+            joiner.bytes() + type_bytes,
+        )?;
 
         if request.member_id.is_empty() && instance.is_none() && version >= ID_REQUIRED_VERSION {
             _ = reply.try_send(refusal(Code::MemberIdRequired, &joiner.id));
@@ -405,7 +416,8 @@ impl Classic {
             given.map_or(&[][..], |given| &given.assignment)
         };
         let old_bytes = self.members.iter().map(|member| member.assignment.len()).sum();
-        context.make_room(self.bytes(), old_bytes, self.members.iter().map(|it| share(it).len()).sum())?;
+        let new_bytes = self.members.iter().map(|member| share(member).len()).sum();
+        context.make_room(Claimant::Member, self.bytes(), old_bytes, new_bytes)?;
         self.members.iter_mut().for_each(|member| member.assignment = share(member).to_vec());
         (self.phase, self.must_store) = (Phase::Settled, true);
         Ok(())

@@ -5,6 +5,9 @@
 mod member;
 mod pattern;
 
+use std::collections::BTreeSet;
+
+use dormouse_base::throttled;
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
@@ -14,7 +17,7 @@ use uuid::Uuid;
 pub(crate) use self::member::Member;
 use self::member::Subscription;
 use super::assign::{Assignor, Share};
-use super::{Client, Context, MAX_MEMBERS, MAX_NAME_BYTES, Millis, PartitionId, text};
+use super::{Claimant, Client, Context, MAX_MEMBERS, MAX_NAME_BYTES, Millis, PartitionId, text};
 use crate::codes::Denial;
 
 const HEARTBEAT_INTERVAL_MS: i32 = 5_000;
@@ -29,7 +32,7 @@ const STEP_OUT: i32 = -2;
 
 /// The topics, as the sender of a heartbeat may see them.
 pub(crate) trait Catalogue {
-    /// Changes when any topic does. Never zero.
+    /// Changes when any topic does, or who may see it. Never zero.
     fn edition(&self) -> u64;
     /// A topic's id and number of partitions.
     fn find(&self, name: &str) -> Option<(Uuid, usize)>;
@@ -65,8 +68,10 @@ impl Consumers {
         if votes(Assignor::Range) > votes(Assignor::Uniform) { Assignor::Range } else { Assignor::Uniform }
     }
 
-    pub(super) fn topics(&self) -> Vec<&str> {
-        self.members.iter().flat_map(|member| member.subscription.topics()).collect()
+    pub(super) fn topics(&self) -> BTreeSet<&str> {
+        let mut topics = BTreeSet::new();
+        self.members.iter().for_each(|member| topics.extend(member.subscription.topics()));
+        topics
     }
 
     pub(crate) fn topic_name(&self, id: Uuid) -> Option<&str> {
@@ -75,6 +80,12 @@ impl Consumers {
 
     pub(super) fn bytes(&self) -> usize {
         topic_bytes(&self.topics) + self.members.iter().map(|it| it.subscription.bytes()).sum::<usize>()
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.topics.shrink_to_fit();
+        self.members.shrink_to_fit();
+        self.members.iter_mut().for_each(Member::shrink);
     }
 
     pub(crate) fn heartbeat(
@@ -102,7 +113,9 @@ impl Consumers {
                 return Ok(response.with_member_epoch(request.member_epoch));
             }
             Some(at) if request.member_epoch > JOIN => {
-                self.members[at].check_epoch(request.member_epoch, owned.as_deref())?
+                self.members[at].check_epoch(request.member_epoch, owned.as_deref())?;
+                // It is alive, even if what it asks for is refused.
+                self.members[at].heard(context.now);
             }
             None if self.members.len() >= MAX_MEMBERS => {
                 let reason = format!("a group has at most {MAX_MEMBERS} members");
@@ -212,9 +225,17 @@ impl Consumers {
         let describe = |name: &str| catalogue.find(name).map(|(id, count)| (name.to_owned(), id, count));
         let topics: Vec<_> = names.into_iter().filter_map(describe).collect();
         let old_bytes = old.map_or(0, Subscription::bytes) + topic_bytes(&self.topics);
-        context
-            .make_room(self.bytes(), old_bytes, new.bytes() + topic_bytes(&topics))
-            .map_err(|code| Denial::new(code, "the gateway has no room for the subscription"))?;
+        let who = Claimant::member_if(known.is_some());
+        if let Err(code) = context.make_room(who, self.bytes(), old_bytes, new.bytes() + topic_bytes(&topics))
+        {
+            if !old.is_some_and(|old| old.asks_the_same_as(&new)) {
+                return Err(Denial::new(code, "the gateway has no room for the subscription"));
+            }
+            // Only the topics have grown. It keeps what it has, and its next heartbeat tries again.
+            let group = &**request.group_id;
+            throttled!(Warn, "group {group:?} has no room for its new partitions, so nobody reads them yet");
+            return Ok(at);
+        }
 
         let has_changed = old != Some(&new) || topics != self.topics;
         self.members.resize_with(self.members.len().max(at + 1), Member::default);

@@ -13,7 +13,7 @@ use smol::future::{FutureExt, pending};
 
 use super::ledger::Ledger;
 use super::stored::{self, Kind};
-use super::{Context, Group, MAX_NAME_BYTES, Millis};
+use super::{Claimant, Context, Group, MAX_NAME_BYTES, Millis};
 
 /// Members are in memory once as they are and once in answers that wait. The ledger counts its own copy.
 const COPIES: usize = 2;
@@ -56,6 +56,12 @@ impl Coordinator {
         });
         if !is_legible {
             return Err(Failure::Newer);
+        }
+        // Once the table has been written out again, nothing would show that these are in doubt.
+        for name in groups.keys().filter(|_| !is_trusted) {
+            ledger.change(
+                ledger.deletions(&stored::group_prefix(name), &|key| stored::topic_of(key).is_none()),
+            );
         }
         groups.values_mut().for_each(|group| group.resume(node.id().0, now));
         Ok(Self {
@@ -121,9 +127,14 @@ impl Coordinator {
         self.groups.borrow()
     }
 
-    /// Changes when any topic does.
+    /// Changes when any topic does, or who may see it.
     pub(crate) fn topics_edition(&self) -> u64 {
-        self.topics_edition.get()
+        self.topics_edition.get() + self.node.rights_edition()
+    }
+
+    /// Whether damage may be why a group has no members, or does not exist.
+    pub(crate) fn may_have_lost(&self, name: &str) -> bool {
+        self.ledger.is_damaged() && self.groups().get(name).is_none_or(Group::is_empty)
     }
 
     /// Makes an empty group, unless there is one.
@@ -134,7 +145,7 @@ impl Coordinator {
         let group = Group::new(self.now());
         if name.len() > MAX_NAME_BYTES {
             return Err(Code::InvalidGroupId);
-        } else if !self.admit((COPIES + 1) * group.bytes()) {
+        } else if !self.admit(Claimant::Newcomer, (COPIES + 1) * group.bytes()) {
             return Err(Code::CoordinatorNotAvailable);
         }
         self.group_bytes.update(|bytes| bytes + group.bytes());
@@ -152,7 +163,8 @@ impl Coordinator {
         let mut groups = self.groups.borrow_mut();
         let (group, now) = (groups.get_mut(name)?, self.now());
         let old_bytes = group.bytes();
-        let outcome = change(group, Context { now, admit: &|bytes| self.admit((COPIES + 1) * bytes) });
+        let outcome =
+            change(group, Context { now, admit: &|who, bytes| self.admit(who, (COPIES + 1) * bytes) });
         self.updated(name, group, old_bytes, now);
         Some(outcome)
     }
@@ -171,10 +183,10 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Takes memory for `bytes` more. Groups leave half of their pool to connections and sessions.
-    pub(super) fn admit(&self, bytes: usize) -> bool {
-        let (wanted, limit) = (self.bytes() + bytes, self.node.memory().sessions.capacity_bytes() / 2);
-        let is_admitted = wanted <= limit && self.memory.borrow_mut().try_resize(wanted);
+    /// Takes memory for `bytes` more.
+    pub(super) fn admit(&self, who: Claimant, bytes: usize) -> bool {
+        let wanted = self.bytes() + bytes + if who == Claimant::Newcomer { self.headroom_bytes() } else { 0 };
+        let is_admitted = wanted <= self.limit_bytes() && self.memory.borrow_mut().try_resize(wanted);
         if !is_admitted {
             throttled!(
                 Warn,
@@ -192,9 +204,22 @@ impl Coordinator {
         COPIES * self.group_bytes.get() + self.ledger.bytes()
     }
 
+    /// Groups leave half of their pool to connections and sessions.
+    fn limit_bytes(&self) -> usize {
+        self.node.memory().sessions.capacity_bytes() / 2
+    }
+
+    /// Held for members to grow into, so that neither newcomers nor connections can take it.
+    fn headroom_bytes(&self) -> usize {
+        if self.group_bytes.get() == 0 { 0 } else { self.limit_bytes() / 8 }
+    }
+
     /// What was loaded may be more than a lowered budget has. It is kept all the same, and cannot grow.
     fn charge(&self) {
-        _ = self.memory.borrow_mut().try_resize(self.bytes());
+        let (bytes, mut memory) = (self.bytes(), self.memory.borrow_mut());
+        let wanted = (bytes + self.headroom_bytes()).min(self.limit_bytes()).max(bytes);
+        let available = memory.bytes() + self.node.memory().sessions.free_bytes();
+        _ = memory.try_resize(wanted.min(available));
     }
 
     fn updated(&self, name: &str, group: &mut Group, old_bytes: usize, now: Millis) {
@@ -205,6 +230,7 @@ impl Coordinator {
             changes.extend(entries.into_iter().map(|(key, value)| (key, Some(value))));
             self.ledger.change(changes);
         }
+        group.shrink();
         self.group_bytes.update(|bytes| bytes + group.bytes() - old_bytes);
         self.charge();
         self.wake_by(group.deadline());

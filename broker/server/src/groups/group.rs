@@ -1,5 +1,7 @@
 //! A group of either protocol, and how long it lasts without members.
 
+use std::collections::BTreeSet;
+
 use kafka_protocol::ResponseError as Code;
 use serde::{Deserialize, Serialize};
 
@@ -87,7 +89,7 @@ impl Group {
     }
 
     /// The topics that its members read, if that is known.
-    pub(crate) fn topics(&self) -> Option<Vec<&str>> {
+    pub(crate) fn topics(&self) -> Option<BTreeSet<&str>> {
         match &self.membership {
             Membership::Classic(group) => group.topics(),
             Membership::Consumer(group) => Some(group.topics()),
@@ -116,6 +118,14 @@ impl Group {
                 Membership::Classic(group) => group.bytes(),
                 Membership::Consumer(group) => group.bytes(),
             }
+    }
+
+    /// Frees what its lists no longer use, since [`bytes`](Self::bytes) does not count that.
+    pub(super) fn shrink(&mut self) {
+        match &mut self.membership {
+            Membership::Classic(group) => group.shrink(),
+            Membership::Consumer(group) => group.shrink(),
+        }
     }
 
     /// Checks that `who` may commit offsets for `partitions`, and counts that as a use of the group.

@@ -13,6 +13,8 @@ use kafka_protocol::ResponseError as Code;
 pub(super) const TABLE: &str = "groups";
 /// No more changes join a write of this size.
 const WRITE_BYTES: usize = 64 << 10;
+/// With more than this queued, those that can wait do so.
+const QUEUE_BYTES: usize = 4 * WRITE_BYTES;
 /// What an entry costs beside its key and value.
 pub(super) const ENTRY_BYTES: usize = 112;
 
@@ -62,8 +64,7 @@ impl Ledger {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let queued: usize = self.queue.borrow().iter().map(|write| write.bytes).sum();
-        queued + (self.meter.capacity_bytes() - self.meter.free_bytes())
+        self.queued_bytes() + (self.meter.capacity_bytes() - self.meter.free_bytes())
     }
 
     pub(super) fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
@@ -116,13 +117,12 @@ impl Ledger {
     /// Waits until every change so far is safe. No client may learn of one before that.
     pub(super) async fn settled(&self) -> Result<(), Code> {
         let wanted = self.written.get() + self.queue.borrow().len() as u64;
-        while !self.is_closed.get() {
-            if self.written.get() >= wanted {
-                return Ok(());
-            }
-            self.progress.listen().await;
-        }
-        Err(Code::NotCoordinator)
+        self.until(&|| self.written.get() >= wanted).await
+    }
+
+    /// Waits until the queue is short.
+    pub(super) async fn room(&self) -> Result<(), Code> {
+        self.until(&|| self.queued_bytes() <= QUEUE_BYTES).await
     }
 
     /// Waits for changes, and writes the oldest.
@@ -145,6 +145,20 @@ impl Ledger {
     pub(super) fn close(&self) {
         self.is_closed.set(true);
         self.progress.notify(usize::MAX);
+    }
+
+    fn queued_bytes(&self) -> usize {
+        self.queue.borrow().iter().map(|write| write.bytes).sum()
+    }
+
+    async fn until(&self, is_done: &dyn Fn() -> bool) -> Result<(), Code> {
+        while !self.is_closed.get() {
+            if is_done() {
+                return Ok(());
+            }
+            self.progress.listen().await;
+        }
+        Err(Code::NotCoordinator)
     }
 
     async fn table(&self) -> Result<&StateTable, Error> {

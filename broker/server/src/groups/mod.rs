@@ -51,21 +51,41 @@ type Millis = u64;
 /// A topic's id, and an index.
 pub(crate) type PartitionId = (uuid::Uuid, i32);
 
+/// Who wants more memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Claimant {
+    Newcomer,
+    /// One that is in its group already. To refuse it could stall the whole group.
+    Member,
+}
+
+impl Claimant {
+    fn member_if(is_known: bool) -> Self {
+        if is_known { Self::Member } else { Self::Newcomer }
+    }
+}
+
 /// What a state machine is told of the world, with each request.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     now: Millis,
     /// Takes memory for a group to grow by so many bytes, if there is any.
-    admit: &'a dyn Fn(usize) -> bool,
+    admit: &'a dyn Fn(Claimant, usize) -> bool,
 }
 
 impl Context<'_> {
     /// Asks whether a group of `group_bytes` may replace a part of `old_bytes` by one of `new_bytes`.
-    fn make_room(&self, group_bytes: usize, old_bytes: usize, new_bytes: usize) -> Result<(), Code> {
+    fn make_room(
+        &self,
+        who: Claimant,
+        group_bytes: usize,
+        old_bytes: usize,
+        new_bytes: usize,
+    ) -> Result<(), Code> {
         match new_bytes.saturating_sub(old_bytes) {
             0 => Ok(()),
             more if group_bytes + more > MAX_GROUP_BYTES => Err(Code::GroupMaxSizeReached),
-            more if (self.admit)(more) => Ok(()),
+            more if (self.admit)(who, more) => Ok(()),
             _ => Err(Code::CoordinatorNotAvailable),
         }
     }
@@ -116,6 +136,12 @@ impl Groups {
             return Err(Code::NotCoordinator);
         }
         self.loaded.borrow().clone().ok_or(Code::CoordinatorLoadInProgress)
+    }
+
+    /// The same, for a request that can queue far more than its own size. It must do so before it next waits.
+    pub(crate) async fn coordinator_with_room(&self) -> Result<Rc<Coordinator>, Code> {
+        let coordinator = self.coordinator().await?;
+        coordinator.ledger.room().await.map(|()| coordinator)
     }
 
     /// After a failed write, memory is ahead of the table. So all is dropped, to be loaded again.

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::ledger::ENTRY_BYTES;
 use super::stored::{self, Kind, Page};
-use super::{Committer, Coordinator, Millis, PartitionId};
+use super::{Claimant, Committer, Coordinator, Millis, PartitionId};
 
 /// The most that an offset takes in its page, beside its metadata.
 const OFFSET_BYTES: usize = 20;
@@ -40,7 +40,7 @@ impl Coordinator {
         let partitions: Vec<_> = offsets.keys().copied().collect();
         let committed = self.update(name, |group, context| {
             group.check_commit(context.now, who, &partitions)?;
-            self.store(name, &partitions, offsets)?;
+            self.store(name, Claimant::member_if(!group.is_empty()), &partitions, offsets)?;
             group.has_offsets |= !offsets.is_empty();
             group.set_retention(retention_ms);
             Ok(())
@@ -64,11 +64,12 @@ impl Coordinator {
         offsets
     }
 
-    pub(crate) fn delete_offsets(&self, name: &str, partitions: &[PartitionId]) {
-        for &partition in partitions {
-            let key = stored::page_key(name, partition);
+    pub(crate) fn delete_offsets(&self, name: &str, mut partitions: Vec<PartitionId>) {
+        partitions.sort_unstable();
+        for neighbours in partitions.chunk_by(|&a, &b| stored::share_a_page(a, b)) {
+            let key = stored::page_key(name, neighbours[0]);
             let mut page = self.page(&key);
-            page.retain(|&(index, _)| index != partition.1);
+            page.retain(|(index, _)| neighbours.binary_search_by_key(index, |it| it.1).is_err());
             self.ledger.change(vec![(key, (!page.is_empty()).then(|| stored::encode(&page)))]);
         }
         self.note_deletions(name);
@@ -106,6 +107,7 @@ impl Coordinator {
     fn store(
         &self,
         name: &str,
+        who: Claimant,
         partitions: &[PartitionId],
         offsets: &BTreeMap<PartitionId, Committed>,
     ) -> Result<(), Code> {
@@ -130,7 +132,7 @@ impl Coordinator {
             }
             changes.push((key, Some(stored::encode(&page))));
         }
-        if more_bytes > 0 && !self.admit(more_bytes) {
+        if more_bytes > 0 && !self.admit(who, more_bytes) {
             return Err(Code::CoordinatorNotAvailable);
         }
         self.ledger.change(changes);

@@ -87,8 +87,9 @@ pub(super) fn restore(group: &mut Group, key: &[u8], value: &[u8], is_trusted: b
     match (split(key)?.1, &mut group.membership) {
         (GROUP | MEMBER, _) if !is_trusted => {}
         (GROUP, _) => *group = postcard::from_bytes(value).ok()?,
-        (MEMBER, Membership::Classic(group)) => group.members.push(postcard::from_bytes(value).ok()?),
-        (MEMBER, Membership::Consumer(group)) => group.members.push(postcard::from_bytes(value).ok()?),
+        // Damage can leave behind a member of the protocol that the group used before.
+        (MEMBER, Membership::Classic(group)) => group.members.extend(postcard::from_bytes(value).ok()),
+        (MEMBER, Membership::Consumer(group)) => group.members.extend(postcard::from_bytes(value).ok()),
         _ => group.has_offsets = topic_of(key).and(decode_page(value)).map(|_| true)?,
     }
     Some(())

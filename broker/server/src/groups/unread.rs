@@ -56,7 +56,7 @@ impl Coordinator {
             let is_read = |id| {
                 topics
                     .get(&id)
-                    .is_some_and(|it| subscribed.as_ref().is_none_or(|all| all.contains(&it.name())))
+                    .is_some_and(|it| subscribed.as_ref().is_none_or(|all| all.contains(it.name())))
             };
             for (partition, committed) in self.offsets(name) {
                 if committed.offset >= 0 && is_read(partition.0) {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use dormouse_base::Grant;
+use dormouse_net::ALL_GROUPS_TAG;
 use dormouse_node::{Operation, Resource};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
@@ -13,14 +15,13 @@ use kafka_protocol::messages::{
     DescribeGroupsRequest, DescribeGroupsResponse, GroupId, ListGroupsRequest, ListGroupsResponse,
     consumer_group_describe_response as described,
 };
-use kafka_protocol::protocol::StrBytes;
 
 use super::{Found, code_of, settled};
 use crate::api::Call;
 use crate::fault::Fault;
 use crate::groups::classic::{self, Classic};
 use crate::groups::consumer::{self, Consumers, by_topic};
-use crate::groups::{Group, Membership, PartitionId, text};
+use crate::groups::{Coordinator, Group, Membership, PartitionId, text};
 
 /// What a group takes in a listing, beside its names.
 const LISTED_BYTES: usize = 256;
@@ -31,32 +32,47 @@ const CONSUMER_MEMBER: i8 = 1;
 
 pub(super) async fn list_groups(mut call: Call<'_>) -> Result<(), Fault> {
     let request: ListGroupsRequest = call.decode()?;
-    let coordinator = match call.connection.groups.coordinator().await {
-        Ok(coordinator) => coordinator,
-        Err(code) => {
-            // A client asks every broker for the groups that it coordinates.
-            let code = if code == Code::NotCoordinator { 0 } else { code.code() };
-            return call.respond(ListGroupsResponse::default().with_error_code(code), None).await;
-        }
-    };
+    let wants_all = request.unknown_tagged_fields.contains_key(&ALL_GROUPS_TAG);
+    let found = call.connection.groups.coordinator().await;
     let size = |(name, group): (&String, &Group)| LISTED_BYTES + 2 * (name.len() + group.labels()[1].len());
-    let bytes = coordinator.groups().iter().map(size).sum::<usize>();
+    let bytes = found.as_ref().map_or(0, |coordinator| coordinator.groups().iter().map(size).sum());
     let reserved = call.reserve(LISTED_BYTES + bytes).await;
+    let groups = found.as_ref().map(|coordinator| list(&call, coordinator, &request)).unwrap_or_default();
+    let (node, response) = (&call.connection.node, ListGroupsResponse::default());
+    let response = match settled(&found).await {
+        Ok(()) if wants_all => {
+            response.with_groups(groups).with_unknown_tagged_field(ALL_GROUPS_TAG, Bytes::new())
+        }
+        Ok(()) => response.with_groups(groups),
+        // Kafka's clients ask every broker for the groups that it coordinates, and ask again after these errors.
+        Err(Code::NotCoordinator) if !wants_all && found.is_err() && node.coordinator().is_some() => response,
+        Err(Code::NotCoordinator) => response.with_error_code(Code::CoordinatorNotAvailable.code()),
+        Err(code) => response.with_error_code(code.code()),
+    };
+    call.respond(response, Some(reserved)).await
+}
+
+fn list(call: &Call<'_>, coordinator: &Coordinator, request: &ListGroupsRequest) -> Vec<ListedGroup> {
     let sees_all = call.allows(Operation::Describe, Resource::Cluster);
-    let passes = |filter: &[StrBytes], label: &str| {
-        filter.is_empty() || filter.iter().any(|wanted| wanted.trim().eq_ignore_ascii_case(label))
+    // Prepared once, since a filter can be long and the groups many.
+    let [types, states] = [&request.types_filter, &request.states_filter].map(|filter| {
+        let mut labels = BTreeSet::new();
+        labels.extend(filter.iter().map(|label| label.trim().to_ascii_lowercase()));
+        labels
+    });
+    let passes = |filter: &BTreeSet<String>, label: &str| {
+        filter.is_empty() || filter.contains(&label.to_ascii_lowercase())
     };
     let list = |(name, group): (&String, &Group)| {
         let [kind, protocol_type, state] = group.labels();
-        let is_wanted = passes(&request.types_filter, kind) && passes(&request.states_filter, state);
+        let is_wanted = passes(&types, kind) && passes(&states, state);
         (is_wanted && (sees_all || call.allows(Operation::Describe, Resource::Group(name)))).then(|| {
             let listed =
                 ListedGroup::default().with_group_id(text(name)).with_protocol_type(text(protocol_type));
             listed.with_group_state(text(state)).with_group_type(text(kind))
         })
     };
-    let groups = coordinator.groups().iter().filter_map(list).collect();
-    call.respond(ListGroupsResponse::default().with_groups(groups), Some(reserved)).await
+    coordinator.groups().iter().filter_map(list).collect()
 }
 
 /// The names in order, each once, so that a short request cannot ask for a long answer many times over.
@@ -70,6 +86,15 @@ async fn reserve_for(call: &mut Call<'_>, found: &Found, names: &[&str]) -> Gran
     let size = |name: &&str| found.as_ref().ok()?.groups().get(*name).map(Group::bytes);
     let bytes = 3 * names.iter().filter_map(size).sum::<usize>() + names.len() * LISTED_BYTES;
     call.reserve(bytes + call.grant.bytes()).await
+}
+
+/// A coordinator that has resigned knows no groups, so nothing that it says of them stands.
+async fn once_settled<T>(
+    found: &Found,
+    answers: Vec<Result<T, Code>>,
+) -> impl Iterator<Item = Result<T, Code>> + use<T> {
+    let outcome = if found.is_ok() { settled(found).await } else { Ok(()) };
+    answers.into_iter().map(move |answer| outcome.and(answer))
 }
 
 pub(super) async fn describe_groups(mut call: Call<'_>) -> Result<(), Fault> {
@@ -94,7 +119,9 @@ pub(super) async fn describe_groups(mut call: Call<'_>) -> Result<(), Fault> {
         Ok(answer.with_authorized_operations(operations))
     };
     let failed = |code: Code| DescribedGroup::default().with_error_code(code.code());
-    let groups = names.iter().map(|it| describe(it).unwrap_or_else(failed).with_group_id(text(it))).collect();
+    let answers = once_settled(&found, names.iter().map(|name| describe(name)).collect()).await;
+    let groups =
+        answers.zip(names).map(|(it, name)| it.unwrap_or_else(failed).with_group_id(text(name))).collect();
     call.respond(DescribeGroupsResponse::default().with_groups(groups), Some(reserved)).await
 }
 
@@ -138,7 +165,9 @@ pub(super) async fn consumer_group_describe(mut call: Call<'_>) -> Result<(), Fa
         Ok(answer.with_authorized_operations(operations))
     };
     let failed = |code: Code| described::DescribedGroup::default().with_error_code(code.code());
-    let groups = names.iter().map(|it| describe(it).unwrap_or_else(failed).with_group_id(text(it))).collect();
+    let answers = once_settled(&found, names.iter().map(|name| describe(name)).collect()).await;
+    let groups =
+        answers.zip(names).map(|(it, name)| it.unwrap_or_else(failed).with_group_id(text(name))).collect();
     call.respond(ConsumerGroupDescribeResponse::default().with_groups(groups), Some(reserved)).await
 }
 

@@ -127,17 +127,22 @@ pub(super) async fn leave_group(mut call: Call<'_>) -> Result<(), Fault> {
         members.push(MemberIdentity::default().with_member_id(member_id));
     }
     let found = call.coordinator_of(Operation::Read, &group_id).await;
-    let mut response = LeaveGroupResponse::default();
-    for MemberIdentity { member_id, group_instance_id, .. } in members {
-        let Ok(coordinator) = &found else { break };
-        let instance = group_instance_id.as_deref();
-        let left = coordinator.update(&group_id, |group, context| match &mut group.membership {
-            Membership::Classic(group) => group.leave(context, &member_id, instance),
-            Membership::Consumer(group) => group.remove(&member_id, instance),
+    let unknown = |MemberIdentity { member_id, group_instance_id, .. }| {
+        let answer = MemberResponse::default().with_error_code(Code::UnknownMemberId.code());
+        answer.with_member_id(member_id).with_group_instance_id(group_instance_id)
+    };
+    let mut response = LeaveGroupResponse::default().with_members(members.into_iter().map(unknown).collect());
+    if let Ok(coordinator) = &found {
+        // In one step, so that the group is stored once.
+        coordinator.update(&group_id, |group, context| {
+            for MemberResponse { member_id, group_instance_id, error_code, .. } in &mut response.members {
+                let instance = group_instance_id.as_deref();
+                *error_code = code_of(&match &mut group.membership {
+                    Membership::Classic(group) => group.leave(context, member_id, instance),
+                    Membership::Consumer(group) => group.remove(member_id, instance),
+                });
+            }
         });
-        let answer =
-            MemberResponse::default().with_member_id(member_id).with_group_instance_id(group_instance_id);
-        response.members.push(answer.with_error_code(code_of(&left.unwrap_or(Err(Code::UnknownMemberId)))));
     }
     if let Err(code) = settled(&found).await {
         response = LeaveGroupResponse::default().with_error_code(code.code());
@@ -169,9 +174,12 @@ async fn beat(
     }
     consumer::validate(request, call.head.version)?;
     let bare = |code| Denial::new(code, "");
-    let coordinator = call.connection.groups.coordinator().await.map_err(bare)?;
+    let coordinator = call.connection.groups.coordinator_with_room().await.map_err(bare)?;
     if request.member_epoch == 0 {
         coordinator.create(&request.group_id).map_err(bare)?;
+    } else if coordinator.may_have_lost(&request.group_id) {
+        // A client joins again after this, and gives up if it is told that there is no such group.
+        return Err(Denial::new(Code::UnknownMemberId, "the group has no such member"));
     }
     let topics = Visible { call, edition: coordinator.topics_edition() };
     let answered = coordinator.update(&request.group_id, |group, context| {

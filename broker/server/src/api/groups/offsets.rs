@@ -42,7 +42,7 @@ fn readable(call: &Call<'_>, topic: &str, index: i32) -> Result<PartitionId, Cod
 
 pub(super) async fn offset_commit(mut call: Call<'_>) -> Result<(), Fault> {
     let request: OffsetCommitRequest = call.decode()?;
-    let found = call.connection.groups.coordinator().await;
+    let found = call.connection.groups.coordinator_with_room().await;
     let allowed = call.check_group(Operation::Read, &request.group_id);
     let (mut offsets, mut response) = (BTreeMap::new(), OffsetCommitResponse::default());
     for topic in &request.topics {
@@ -99,10 +99,8 @@ pub(super) async fn offset_fetch(mut call: Call<'_>) -> Result<(), Fault> {
     }
     drop_repeats(&mut groups);
     let found = call.connection.groups.coordinator().await;
-    let size = |committed: Committed| ANSWER_BYTES + 2 * committed.metadata.len();
-    let stored_bytes =
-        |name: &str| found.as_ref().map_or(0, |it| it.offsets(name).into_values().map(size).sum());
-    let bytes = groups.iter().map(|group| stored_bytes(&group.group_id)).sum::<usize>();
+    let size = |group| found.as_ref().map_or(0, |coordinator| answer_bytes(&call, coordinator, group));
+    let bytes = groups.iter().map(size).sum::<usize>();
     let reserved = call.reserve(bytes + call.grant.bytes()).await;
     let fetched: Vec<_> = groups.iter().map(|group| fetch(&call, &found, group)).collect();
     let outcome = settled(&found).await;
@@ -123,6 +121,22 @@ pub(super) async fn offset_fetch(mut call: Call<'_>) -> Result<(), Fault> {
         response.topics = only.topics.into_iter().map(unbatched).collect();
     }
     call.respond(response, Some(reserved)).await
+}
+
+/// What the offsets that are asked for take in an answer.
+fn answer_bytes(call: &Call<'_>, coordinator: &Coordinator, request: &OffsetFetchRequestGroup) -> usize {
+    let (name, size) = (&**request.group_id, |it: Committed| ANSWER_BYTES + 2 * it.metadata.len());
+    let topic_bytes = |wanted: &OffsetFetchRequestTopics| {
+        let id = call.connection.node.topic(&wanted.name)?.id();
+        let offsets =
+            wanted.partition_indexes.iter().filter_map(|&index| coordinator.offset(name, (id, index)));
+        Some(offsets.map(size).sum::<usize>())
+    };
+    match &request.topics {
+        _ if !call.allows(Operation::Describe, Resource::Group(name)) => 0,
+        Some(topics) => topics.iter().filter_map(topic_bytes).sum(),
+        None => coordinator.offsets(name).into_values().map(size).sum(),
+    }
 }
 
 /// Or a short request could ask for the same long metadata thousands of times.
@@ -226,7 +240,7 @@ fn delete(
     }
     let subscribed = group.topics();
     for topic in &request.topics {
-        let is_read = subscribed.as_ref().is_none_or(|names| names.contains(&&**topic.name));
+        let is_read = subscribed.as_ref().is_none_or(|names| names.contains(&**topic.name));
         let partitions = topic.partitions.iter().map(|wanted| {
             let outcome = match readable(call, &topic.name, wanted.partition_index) {
                 Ok(_) if is_read => Err(Code::GroupSubscribedToTopic),
@@ -240,6 +254,6 @@ fn delete(
         answers.push(answer.with_partitions(partitions.collect()));
     }
     drop(groups);
-    coordinator.delete_offsets(&request.group_id, &doomed);
+    coordinator.delete_offsets(&request.group_id, doomed);
     Ok(answers)
 }

@@ -78,6 +78,11 @@ impl Subscription {
         Ok(self)
     }
 
+    /// Whether they differ at most in what the pattern matches.
+    pub(super) fn asks_the_same_as(&self, other: &Self) -> bool {
+        (&self.names, &self.pattern, self.assignor) == (&other.names, &other.pattern, other.assignor)
+    }
+
     pub(super) fn topics(&self) -> impl Iterator<Item = &str> {
         self.names.iter().chain(&self.matches).map(String::as_str)
     }
@@ -101,6 +106,10 @@ impl Member {
     /// What it may be reading.
     pub(super) fn held(&self) -> impl Iterator<Item = PartitionId> {
         self.holdings.iter().map(|it| it.partition)
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.holdings.shrink_to_fit();
     }
 
     pub(super) fn is_revoking(&self) -> bool {

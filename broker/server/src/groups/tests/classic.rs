@@ -7,7 +7,8 @@ use kafka_protocol::protocol::StrBytes;
 use smol::channel::{Receiver, TryRecvError};
 
 use super::{Host, SEEDS, each_once};
-use crate::groups::{Client, Committer, MAX_MEMBERS};
+use crate::groups::consumer::Consumers;
+use crate::groups::{Claimant, Client, Committer, Group, MAX_MEMBERS, Membership, stored};
 
 const PARTITIONS: u8 = 7;
 const SESSION_MS: u64 = 10_000;
@@ -33,7 +34,7 @@ struct Consumer {
     step: Step,
 }
 
-fn join_request(id: &StrBytes, protocols: &[&'static str]) -> JoinGroupRequest {
+pub(super) fn join_request(id: &StrBytes, protocols: &[&'static str]) -> JoinGroupRequest {
     let protocol = |&name: &&'static str| JoinGroupRequestProtocol::default().with_name(name.into());
     JoinGroupRequest::default()
         .with_member_id(id.clone())
@@ -234,4 +235,24 @@ fn a_group_refuses_members_past_its_limits() {
     request.protocols[0].metadata = vec![0; 300 << 10].into();
     join(&mut host, &request, 3).unwrap();
     assert_eq!(join(&mut host, &request, 3).unwrap_err(), Code::GroupMaxSizeReached);
+}
+
+#[test]
+fn members_are_given_their_assignments_when_newcomers_are_refused() {
+    let (mut host, mut consumers) = (Host::new(), [Consumer::new(None, 3)]);
+    consumers[0].act(&mut host);
+    host.admitted = &[Claimant::Member];
+    run_for(&mut host, &mut consumers, 3_000);
+    assert_eq!(consumers[0].owned(&mut host).len(), PARTITIONS.into());
+}
+
+#[test]
+fn a_member_of_the_other_protocol_that_damage_left_behind_is_passed_over() {
+    let mut host = Host::new();
+    run_for(&mut host, &mut [Consumer::new(None, 9)], 3_000);
+    let mut changed = Group::new(0);
+    changed.adopt(Membership::Consumer(Consumers::default()));
+    host.stored[0] = stored::entries("group", &changed).remove(0);
+    host.restart();
+    assert_eq!((host.stored.len(), host.group.labels()), (2, ["consumer", "consumer", "Empty"]));
 }

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{Host, SEEDS, each_once};
 use crate::groups::consumer::{Catalogue, Consumers, by_topic, validate};
-use crate::groups::{Client, Committer, Membership, PartitionId, text};
+use crate::groups::{Claimant, Client, Committer, Membership, PartitionId, text};
 
 const NAMES: [&str; 3] = ["hall", "lab", "loft"];
 
@@ -220,4 +220,27 @@ fn a_static_member_gets_its_partitions_back_only_after_its_last_run_has_left() {
     next.beat(&mut host, &topics);
     assert_eq!((next.epoch, &next.reading), (consumers[0].epoch, &consumers[0].reading));
     assert_eq!(consumers[0].send(&mut host, &topics), Err(Code::FencedInstanceId));
+}
+
+#[test]
+fn members_keep_what_they_have_until_there_is_memory_for_new_partitions() {
+    let (mut host, mut topics) = (Host::new(), Topics::new());
+    let mut consumers = [Consumer::new("named", &["hall"]), Consumer::new("matched", &["h.*"])];
+    run_for(&mut host, &topics, &mut consumers, 20);
+    (host.admitted, topics.0[0].1, topics.1) = (&[], 12, 2);
+    consumers[0].is_in_step = false;
+    run_for(&mut host, &topics, &mut consumers, 120);
+    assert_eq!((owned(0, &host, &consumers), host.group.labels()[2]), (4, "Stable"));
+
+    let greedy = Consumer { wants: &NAMES, is_in_step: false, ..consumers[0].clone() };
+    for _ in 0..20 {
+        assert_eq!(greedy.send(&mut host, &topics), Err(Code::CoordinatorNotAvailable));
+        run_for(&mut host, &topics, &mut consumers[1..], 5);
+    }
+    assert_eq!(host.group.member_count(), 2);
+
+    host.admitted = &[Claimant::Member];
+    run_for(&mut host, &topics, &mut consumers, 20);
+    assert_eq!(owned(0, &host, &consumers), 12);
+    assert_eq!(Consumer::new("new", &["hall"]).send(&mut host, &topics), Err(Code::CoordinatorNotAvailable));
 }

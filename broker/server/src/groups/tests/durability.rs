@@ -9,7 +9,8 @@ use smol::LocalExecutor;
 use smol::future::{yield_now, zip};
 
 use super::Host;
-use crate::groups::{Committed, Committer, Coordinator, Groups, ledger};
+use super::classic::join_request;
+use crate::groups::{Client, Committed, Committer, Coordinator, Groups, ledger};
 
 const OUTSIDER: Committer = Committer { member: "", instance: None, epoch: -1, version: 8 };
 const PARTITIONS: [i32; 2] = [0, 19];
@@ -132,6 +133,43 @@ fn offsets_go_with_their_topic_and_their_memory_comes_back() {
 }
 
 #[test]
+fn a_member_can_grow_when_groups_or_connections_have_taken_all_else() {
+    for are_groups_many in [false, true] {
+        with_groups(&SimDisk::new(1), async |node, coordinator, topic| {
+            let join = |id: &str, bytes: usize| {
+                let mut request = join_request(&id.to_owned().into(), &["range"]);
+                request.protocols[0].metadata = vec![0; bytes].into();
+                let joined = coordinator
+                    .update("a", |it, context| it.classic()?.join(context, &request, 3, Client::default()));
+                joined.unwrap().map(|answer| answer.try_recv().unwrap().member_id)
+            };
+            coordinator.create("a").unwrap();
+            let (id, pool, mut count) = (join("", 0).unwrap(), &node.memory().sessions, 0);
+            while are_groups_many && commit(&coordinator, &count.to_string(), &topic, 1, 4096).await.is_ok() {
+                count += 1;
+            }
+            let _connections = pool.try_take(pool.free_bytes()).unwrap();
+            assert_eq!(join("", 20_000), Err(Code::CoordinatorNotAvailable));
+            assert_eq!(join(&id, 20_000), Ok(id));
+        });
+    }
+}
+
+#[test]
+fn small_commits_to_large_pages_do_not_pile_up() {
+    with_groups(&SimDisk::new(1), async |_, coordinator, topic| {
+        commit(&coordinator, "a", &topic, 0, 4096).await.unwrap();
+        let before = coordinator.ledger.bytes();
+        for offset in 1..200 {
+            coordinator.ledger.room().await.unwrap();
+            let committed = Committed { offset, leader_epoch: -1, metadata: "x".repeat(4096) };
+            coordinator.commit("a", OUTSIDER, &[((topic.id(), 0), committed)].into(), None).unwrap();
+            assert!(coordinator.ledger.bytes() < before + (400 << 10));
+        }
+    });
+}
+
+#[test]
 fn committing_or_deleting_an_offset_leaves_its_neighbours_alone() {
     with_groups(&SimDisk::new(1), async |_, coordinator, topic| {
         let (mut random, mut model) = (fastrand::Rng::with_seed(1), std::collections::BTreeMap::new());
@@ -143,7 +181,7 @@ fn committing_or_deleting_an_offset_leaves_its_neighbours_alone() {
                 coordinator.commit("a", OUTSIDER, &offsets, None).unwrap();
                 model.extend(offsets);
             } else {
-                coordinator.delete_offsets("a", &partitions);
+                coordinator.delete_offsets("a", partitions.into());
                 model.retain(|partition, _| !partitions.contains(partition));
             }
             // Some changes are in the table, some are being written, and some wait.

@@ -7,7 +7,7 @@ mod durability;
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use super::{Context, Group, Millis, stored};
+use super::{Claimant, Context, Group, Millis, stored};
 
 const SEEDS: u64 = 300;
 
@@ -17,15 +17,24 @@ struct Host {
     stored: Vec<(Vec<u8>, Vec<u8>)>,
     stores: usize,
     now: Millis,
+    /// For whom there is memory.
+    admitted: &'static [Claimant],
 }
 
 impl Host {
     fn new() -> Self {
-        Self { group: Group::new(0), stored: Vec::new(), stores: 0, now: 0 }
+        Self {
+            group: Group::new(0),
+            stored: Vec::new(),
+            stores: 0,
+            now: 0,
+            admitted: &[Claimant::Newcomer, Claimant::Member],
+        }
     }
 
     fn update<T>(&mut self, change: impl FnOnce(&mut Group, Context<'_>) -> T) -> T {
-        let outcome = change(&mut self.group, Context { now: self.now, admit: &|_| true });
+        let outcome =
+            change(&mut self.group, Context { now: self.now, admit: &|who, _| self.admitted.contains(&who) });
         if self.group.take_must_store(1, self.now) {
             (self.stored, self.stores) = (stored::entries("group", &self.group), self.stores + 1);
             self.stored.sort();
