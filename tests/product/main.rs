@@ -10,6 +10,7 @@ mod groups;
 mod kafka_api;
 mod lifecycle;
 mod lines;
+mod mqtt_failover;
 mod rights;
 mod routes;
 mod security;

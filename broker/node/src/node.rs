@@ -59,6 +59,8 @@ pub struct Config {
     pub network: Option<Rc<dyn Network>>,
     /// Makes a node of a cluster a lone gateway, with what it holds. The other nodes must never run again as they are.
     pub salvage: bool,
+    /// A salvage is only a trial, on a copy. So no offsets are given up for records that other nodes may have.
+    pub is_trial: bool,
     /// For tests.
     pub simulation: Option<Simulation>,
 }
@@ -80,6 +82,7 @@ impl Default for Config {
             advertised: None,
             network: None,
             salvage: false,
+            is_trial: false,
             simulation: None,
         }
     }
@@ -326,8 +329,11 @@ impl Node {
     }
 
     pub(crate) fn fail(&self, reason: String) {
-        self.0.consensus_failure.get_or_init(|| reason);
-        self.0.failed.notify(usize::MAX);
+        // A stop takes Raft's log away from under it.
+        if self.check_accepting().is_ok() {
+            self.0.consensus_failure.get_or_init(|| reason);
+            self.0.failed.notify(usize::MAX);
+        }
     }
 
     /// The last checkpoint would never end if records kept coming.

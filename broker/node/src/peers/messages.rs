@@ -55,7 +55,7 @@ pub(super) enum Request {
         since_ms: i64,
     },
     /// Asks any replica for records that are damaged on the asker's disk.
-    Lend(LogId, Range<Offset>),
+    Lend(LogId, Range<Offset>, Offset),
     /// A [`Question`] on a subject.
     Ask(String, Bytes, bool),
 }
@@ -142,9 +142,9 @@ impl Node {
             Request::Read { log, epoch, from, max_bytes, since_ms } => {
                 reply(&self.read_for_peer(log, epoch, from, max_bytes, since_ms).await)
             }
-            Request::Lend(log, offsets) => reply(&self.lend(log, offsets).await),
-            Request::Ask(subject, body, is_local) => {
-                let answer = self.ask_here(&subject, Question { body: body.into(), is_local }).await;
+            Request::Lend(log, offsets, agreed) => reply(&self.lend(log, offsets, agreed).await),
+            Request::Ask(subject, body, may_change) => {
+                let answer = self.ask_here(&subject, Question { body: body.into(), may_change }).await;
                 reply(&answer.map(|answer| answer.map(Bytes::from)))
             }
         })
@@ -212,7 +212,7 @@ impl Node {
         match self
             .call_peer::<Option<Result<Bytes, String>>>(
                 &peer,
-                Request::Ask(subject.into(), question.body.into(), question.is_local),
+                Request::Ask(subject.into(), question.body.into(), question.may_change),
             )
             .await
         {

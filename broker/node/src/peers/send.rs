@@ -26,8 +26,10 @@ const REQUEST_BYTES: usize = 256 << 10;
 pub(super) struct Part {
     pub(super) log: LogId,
     pub(super) epoch: LeaderEpoch,
-    /// Its start and high watermark, once the leader is sure of them.
-    pub(super) marks: Option<(Offset, Offset)>,
+    pub(super) start: Offset,
+    /// The high watermark. Until the leader is established, more than this may have been committed.
+    pub(super) settled: Offset,
+    pub(super) is_established: bool,
     /// What to do, if the follower is still at this position. So a request that comes late or twice does no harm.
     pub(super) step: Option<(Position, Step)>,
 }
@@ -191,11 +193,11 @@ impl Node {
         else {
             return Ok(None);
         };
-        let marks = is_established.then(|| (partition.start(), partition.high_watermark()));
+        let (start, settled) = (self.store().span(log).start, partition.high_watermark());
         let next_page = if let Some(Step::Adopt(page)) = &step { Some(page.next) } else { None };
         let is_correct = matches!(step, Some(Step::Append(_)));
         Ok(Some((
-            Part { log, epoch, marks, step: position.zip(step) },
+            Part { log, epoch, start, settled, is_established, step: position.zip(step) },
             Sent { partition, epoch, log_end, is_correct, next_page },
         )))
     }
@@ -224,7 +226,8 @@ impl Node {
         (follower.position, follower.flushed) = (Some(position), agrees.then_some(position.end));
         follower.producers_from =
             next_page.unwrap_or(has_caught_up.then_some(ProducerId(0))).filter(|_| position.lacks_producers);
-        follower.is_joining |= has_caught_up && !position.lacks_producers && !is_in_sync;
+        follower.is_joining |=
+            has_caught_up && !position.lacks_producers && !is_in_sync && self.is_up(peer.id);
         drop(slot);
         if !has_caught_up || !is_correct || position.lacks_producers {
             peer.lane_for(&partition).mark(log);
