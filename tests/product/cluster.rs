@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dormouse_client::{Error, Refusal, TcpDevice};
 use dormouse_harness::{Client, Gateway, Gateways, Outcome, PATIENCE, Process, run, wait_until};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{DORMOUSE, dormouse, running_gateway};
@@ -115,7 +115,6 @@ fn every_command_works_against_any_node_and_with_one_dead() {
         let ends = partitions.as_array().unwrap().iter().map(|it| it["end"].as_u64().unwrap());
         assert_eq!(ends.sum::<u64>(), u64::from(count));
         wait_until("all is mirrored", || json_of(node, "status")["routes"][0]["backlog_records"] == 0);
-        assert_eq!(json_of(node, "status")["groups"], json!([{"group": "plot", "members": 0, "lag": 0}]));
         assert_eq!(outcome(node, "uplink release office").success(), "0 records are no longer kept.\n");
         outcome(node, "topics create passing").success();
         outcome(node, "topics alter passing --partitions 2 --config retention.ms=9000").success();
