@@ -1,11 +1,14 @@
 //! How long a partition is without a leader, and a stock client without acknowledgements.
 
+use std::net::SocketAddr;
 use std::thread::sleep;
 use std::time::Duration;
 
 use clap::ValueEnum;
 use dormouse_base::wall_clock_ms;
 use dormouse_harness::Client;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{ListOffsetsRequest, TopicName};
 
 use crate::brokers::{Broker, Contender, NODES};
 use crate::network::Network;
@@ -97,8 +100,8 @@ fn trial(
     // So that faults fall anywhere between two heartbeats.
     sleep(Duration::from_millis(fastrand::u64(..1_000)));
     let others = NODES.into_iter().filter(|&other| other != id);
-    let mut others: Vec<_> = others.map(|other| Client::connect(broker.addresses(other)[0])).collect();
-    let leader = others[0].partition(&topic, 0).unwrap().leader_id.0;
+    let others: Vec<_> = others.map(|other| broker.addresses(other)[0]).collect();
+    let leader = Client::connect(others[0]).partition(&topic, 0).unwrap().leader_id.0;
     assert_eq!((leader, broker.controller()), (id, controller), "the cluster has changed by itself");
 
     let began_ms = wall_clock_ms();
@@ -113,7 +116,7 @@ fn trial(
         |it: &Recovery| it.new_leader_ms.is_some() && (it.resumed_ms.is_some() || fault == Fault::Pause);
     while !is_over(&recovery) && wall_clock_ms() - began_ms < patience.as_millis() as i64 {
         sleep(POLL_INTERVAL);
-        if recovery.new_leader_ms.is_none() && others.iter_mut().any(|it| it.end_offset(&topic, 0).is_ok()) {
+        if recovery.new_leader_ms.is_none() && others.iter().any(|&other| leads(other, &topic)) {
             recovery.new_leader_ms = Some(wall_clock_ms() - began_ms);
         }
         let first = writer.deliveries().into_iter().find(|it| it.sent_ms > struck_ms);
@@ -129,4 +132,12 @@ fn trial(
     broker.wait_until_serving();
     broker.wait_until_in_sync(&topic, 0);
     recovery
+}
+
+/// A node that is out of touch for a moment hangs up.
+fn leads(node: SocketAddr, topic: &str) -> bool {
+    let topic = ListOffsetsTopic::default().with_name(TopicName(topic.to_owned().into()));
+    let topic = topic.with_partitions(vec![ListOffsetsPartition::default().with_timestamp(-1)]);
+    let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
+    Client::connect(node).try_call(&request, 6).is_ok_and(|it| it.topics[0].partitions[0].error_code == 0)
 }
