@@ -43,7 +43,7 @@ pub(crate) struct Parcel {
     topic: Option<Rc<str>>,
     device: Box<str>,
     pub(crate) batch: BatchBuilder,
-    /// Whether an acknowledgement waits for it.
+    /// Whether an acknowledgement waits for it. If it is a dead letter, room has then been found for it already.
     pub(crate) is_owed: bool,
 }
 
@@ -156,7 +156,9 @@ impl Parcel {
     /// Where it goes. The topic is made if need be.
     pub(crate) async fn partition(&self, node: &Node) -> Result<Partition, Error> {
         let Some(name) = &self.topic else {
-            return Box::pin(node.room_for_dead_letter()).await?.ok_or(Error::DiskFull);
+            let promised =
+                || Some(node.topic(DEAD_LETTERS).filter(|_| self.is_owed)?.partitions()[0].clone());
+            return Box::pin(node.room_for_dead_letter()).await?.or_else(promised).ok_or(Error::DiskFull);
         };
         let topic = node.topic_or_create(name).await?;
         Ok(topic.partitions()[partition_for_key(self.device.as_bytes(), topic.partitions().len())].clone())

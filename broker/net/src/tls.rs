@@ -20,6 +20,7 @@ use ring::digest;
 use rustls::crypto::CryptoProvider;
 use rustls::{AlertDescription, CertificateError, Error};
 pub use server::{ClientCertificates, ServerTls};
+pub use session::RECORDS_SHARE;
 pub(crate) use session::Session;
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but the alternative is too large")]

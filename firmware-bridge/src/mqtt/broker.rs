@@ -122,16 +122,18 @@ impl Broker {
         is_saved
     }
 
-    /// Returns the QoS that is granted.
+    /// Returns the QoS that is granted. The search for retained messages is paid for out of `allowance`.
     pub(super) fn subscribe(
         &self,
         session: &Rc<Session>,
         filter: &str,
         asked: SubscriptionOptions,
         identifier: Option<u32>,
+        allowance: &mut usize,
     ) -> Result<u8, Reason> {
         ensure(is_filter(filter), Reason::Filter)?;
         ensure(!filter.starts_with("$share/"), Reason::SharedSubscription)?;
+        ensure(*allowance > 0, Reason::Quota)?;
         let principal = session.state().principal.clone();
         let may_read = |topic: &str| self.may_read(&principal, topic);
         ensure(self.rules.may_deliver(filter, &may_read), Reason::NotAuthorized)?;
@@ -148,16 +150,14 @@ impl Broker {
             RetainHandling::SendAtSubscribeIfNotExist => is_new,
             RetainHandling::DoNotSend => false,
         };
-        for retained in self.retained.borrow().matching(filter).take_while(|_| wants_retained) {
+        for retained in self.retained.borrow().matching(filter, allowance).take_while(|_| wants_retained) {
             if may_read(&self.rules.of(&retained.topic).topic) {
                 let identifiers = identifier.into_iter().collect();
                 let terms = Terms { qos: retained.qos.min(options.max_qos), retain: true, identifiers };
-                self.enqueue(
-                    session,
-                    &mut session.state(),
-                    Content::Retained(Rc::downgrade(retained)),
-                    terms,
-                );
+                let content = Content::Retained(Rc::downgrade(retained));
+                if !self.enqueue(session, &mut session.state(), content, terms) {
+                    break;
+                }
             }
         }
         Ok(options.max_qos)
@@ -167,12 +167,15 @@ impl Broker {
         self.node.allows(principal, Operation::Read, Resource::Topic(topic))
     }
 
+    /// Returns whether there was room.
     #[inline(never)]
-    fn enqueue(&self, session: &Session, state: &mut State, content: Content, terms: Terms) {
-        if !state.queue.push(content, terms, &self.shares.queues, self.shelf(session)) {
+    fn enqueue(&self, session: &Session, state: &mut State, content: Content, terms: Terms) -> bool {
+        let is_queued = state.queue.push(content, terms, &self.shares.queues, self.shelf(session));
+        if !is_queued {
             throttled!(Warn, "MQTT client {:?} is too far behind, and misses a message", session.client_id());
         } else if let Some(line) = &state.line {
             line.ring();
         }
+        is_queued
     }
 }

@@ -124,7 +124,9 @@ impl Connection {
     fn hold(&mut self, bytes: &[u8]) -> Result<(), Reason> {
         if !bytes.is_empty() {
             let capacity = size_of_next(bytes)?.unwrap_or(0).max(bytes.len());
-            let memory = self.link.broker.shares.input.take(capacity).ok_or(Reason::Quota)?;
+            let shares = &self.link.broker.shares;
+            let share = if capacity > READ_BYTES { &shares.large_input } else { &shares.input };
+            let memory = share.take(capacity).ok_or(Reason::Quota)?;
             let mut held = Vec::with_capacity(capacity);
             held.extend_from_slice(bytes);
             self.rest = Some(Box::new((held, memory)));

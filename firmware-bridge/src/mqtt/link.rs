@@ -4,6 +4,8 @@
 //! writes their records. [`flush`](Link::flush) waits until all that the replies vouch for is durable.
 //! [`deliver`](Link::deliver) adds what the client has subscribed to.
 
+mod publish;
+
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -15,13 +17,13 @@ use dormouse_node::{Error, Pace, Partition, Pending, Principal};
 use dormouse_records::Codec;
 use mqtt_proto::Protocol;
 
+use self::publish::Doubtful;
 use super::broker::Broker;
-use super::message::Message;
 use super::output::{Output, Step};
 use super::packet::{Connect, Frame, Packet, Reason, ensure};
 use super::presence::MAX_EXPIRY_S;
 use super::queue::{Appetite, MAX_WINDOW, is_full};
-use super::receipts::{MAX_RECEIPTS, RECEIVE_MAX, Receipt, Verdict};
+use super::receipts::{Receipt, Verdict};
 use super::session::{Line, Session};
 use crate::intake::Parcels;
 
@@ -46,6 +48,8 @@ pub(super) struct Turn {
     pub(super) parcels: Parcels,
     /// The records of QoS 2 in a persistent session, by their place among the parcels.
     receipts: Vec<(usize, Rc<Receipt>)>,
+    /// The last message, if its record is a dead letter that may find no room.
+    doubtful: Option<Box<Doubtful>>,
     unflushed: Vec<Pending>,
     must_save: bool,
     flush_by: Instant,
@@ -101,11 +105,19 @@ impl Link {
         let mut turn = self.new_turn(now);
         turn.end = self.line.cut.get().map(End::Closed);
         while turn.end.is_none() {
+            let untaken = *input;
             let packet = match Frame::take(input) {
                 Ok(None) => break,
                 Ok(Some(frame)) => frame.decode(self.is_v5),
                 Err(reason) => Err(reason),
             };
+            // A release that does not wait for its PUBREC must still come after the record.
+            if let Ok(Packet::Release(id)) = packet
+                && turn.receipts.iter().any(|(_, receipt)| receipt.id == id)
+            {
+                *input = untaken;
+                break;
+            }
             // A subscription can mean a search of all retained messages.
             let is_costly = matches!(packet, Ok(Packet::Subscribe { .. }));
             let time = *time.get_or_insert_with(|| {
@@ -115,7 +127,8 @@ impl Link {
             if let Err(reason) = packet.and_then(|packet| self.act(packet, (now, time), &mut turn)) {
                 turn.end = Some(End::Closed(reason));
             }
-            if is_costly || turn.parcels.are_ample() || self.broker.saved.is_backlogged() {
+            let must_store = turn.doubtful.is_some() || turn.parcels.are_ample();
+            if is_costly || must_store || self.broker.saved.is_backlogged() {
                 turn.must_save |= self.broker.saved.is_backlogged();
                 break;
             }
@@ -129,6 +142,11 @@ impl Link {
     /// Appends the turn's records.
     pub(super) async fn store(&self, turn: &mut Turn) {
         let node = &self.broker.node;
+        if let Some(doubtful) = turn.doubtful.take()
+            && let Err(error) = Box::pin(self.settle(&doubtful, turn)).await
+        {
+            return self.fail(turn, &error);
+        }
         let verdicts = match turn.receipts.is_empty() {
             true => Ok(Vec::new()),
             false => Box::pin(self.claim(turn)).await,
@@ -141,7 +159,12 @@ impl Link {
         for (place, parcel) in std::mem::take(&mut turn.parcels.list).into_iter().enumerate() {
             let is_owed = parcel.is_owed;
             let (partition, producer) = match verdicts.next_if(|(claimed, ..)| *claimed == place) {
-                Some((_, _, Verdict::Released)) => continue,
+                Some((_, _, Verdict::Released)) => {
+                    // Its record may never have been written, so nothing may vouch for it.
+                    turn.out.bytes.clear();
+                    turn.end = Some(End::Closed(self.line.cut.get().unwrap_or(Reason::Protocol)));
+                    continue;
+                }
                 Some((_, _, Verdict::Written(pending))) => {
                     turn.unflushed.push(pending);
                     continue;
@@ -246,6 +269,7 @@ impl Link {
             end: None,
             parcels: Parcels::default(),
             receipts: Vec::new(),
+            doubtful: None,
             unflushed,
             must_save: false,
             flush_by,
@@ -269,26 +293,19 @@ impl Link {
             Packet::Received(id) => {
                 turn.out.step(Step::Release, id, code(session.state().queue.received(id, shelf)))
             }
-            Packet::Release(id) => {
-                let receipts = &mut session.state().receipts;
-                let receipt =
-                    receipts.iter().position(|receipt| receipt.id == id).map(|at| receipts.remove(at));
-                receipt.iter().for_each(|receipt| receipt.release(&broker.stamps, shelf));
-                turn.out.step(Step::Complete, id, code(receipt.is_some()));
-            }
+            Packet::Release(id) => turn.out.step(Step::Complete, id, code(self.release(id))),
             Packet::Subscribe { id, identifier, filters } => {
-                let mut outcomes = Vec::new();
+                let (mut outcomes, mut allowance) = (Vec::new(), broker.retained.borrow().search_allowance());
                 for (filter, options) in &filters {
-                    outcomes.push(broker.subscribe(session, filter, *options, identifier).inspect_err(
-                        |reason| {
-                            throttled!(
-                                Warn,
-                                "MQTT client {:?} cannot subscribe to {:?}: {reason}",
-                                session.client_id(),
-                                &**filter
-                            )
-                        },
-                    ));
+                    let outcome = broker.subscribe(session, filter, *options, identifier, &mut allowance);
+                    outcomes.push(outcome.inspect_err(|reason| {
+                        throttled!(
+                            Warn,
+                            "MQTT client {:?} cannot subscribe to {:?}: {reason}",
+                            session.client_id(),
+                            &**filter
+                        )
+                    }));
                 }
                 turn.out.subscribed(id, &outcomes);
             }
@@ -312,65 +329,6 @@ impl Link {
         // Even if nothing has changed: an earlier connection may have made the change, and gone before it was flushed.
         turn.must_save |= session.is_persistent;
         Ok(())
-    }
-
-    fn publish(
-        &self,
-        id: u16,
-        message: &Message,
-        (now, time): (Instant, Now),
-        turn: &mut Turn,
-    ) -> Result<(), Reason> {
-        let Self { broker, session, .. } = self;
-        let step = if message.qos == 2 { Step::Received } else { Step::Ack };
-        let rule = match broker.rule_for(&session.state().principal, message.topic) {
-            // Version 3 has no way to refuse one message, and an acknowledgement would say that it is stored.
-            Err(reason) if self.is_v5 && message.qos > 0 => {
-                turn.out.step(step, id, reason as u8);
-                return Ok(());
-            }
-            rule => rule?,
-        };
-        let (receipt, is_repeat) = if message.qos == 2 { self.receipt(id)? } else { (None, false) };
-        let is_saved = !is_repeat && broker.route(message, rule, session, now);
-        turn.must_save |= message.qos > 0 && is_saved || receipt.is_some();
-
-        // A persistent session's repeat is made into a record too, since the first may never have been stored.
-        if !is_repeat || receipt.is_some() {
-            let place = turn.parcels.list.len();
-            receipt.iter().for_each(|_| turn.parcels.close_last());
-            broker.record(message, rule, time, &mut turn.parcels);
-            if let Some(receipt) = receipt.filter(|_| turn.parcels.list.len() > place) {
-                turn.parcels.close_last();
-                turn.receipts.push((place, receipt));
-            }
-        }
-        if message.qos > 0 {
-            turn.parcels.list.last_mut().into_iter().for_each(|parcel| parcel.is_owed = true);
-            turn.out.step(step, id, 0);
-        }
-        Ok(())
-    }
-
-    /// Notes a packet id of QoS 2. Returns its receipt if that is saved, and whether the id was known.
-    fn receipt(&self, id: u16) -> Result<(Option<Rc<Receipt>>, bool), Reason> {
-        let Self { broker, session, .. } = self;
-        let receipts = &mut session.state().receipts;
-        let known = receipts.iter().find(|receipt| receipt.id == id).cloned();
-        let is_repeat = known.is_some();
-        let receipt = known.map_or_else(
-            || {
-                let limit = if self.is_v5 { RECEIVE_MAX.into() } else { MAX_RECEIPTS };
-                ensure(receipts.len() < limit, Reason::ReceiveMaximum)?;
-                let receipt =
-                    Receipt::new(id, None, broker.share(session.is_persistent)).ok_or(Reason::Quota)?;
-                receipt.save(broker.shelf(session));
-                receipts.push(receipt.clone());
-                Ok::<_, Reason>(receipt)
-            },
-            Ok,
-        )?;
-        Ok((session.is_persistent.then_some(receipt), is_repeat))
     }
 
     /// Makes the receipts durable, each with the place of its record.

@@ -11,7 +11,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use dormouse_base::ProducerId;
+use dormouse_base::{ProducerId, throttled};
 use dormouse_node::{Error, Node, Partition, Pending};
 use dormouse_records::Producer;
 use serde::{Deserialize, Serialize};
@@ -58,7 +58,7 @@ pub(super) enum Verdict {
     Written(Pending),
     /// Append it as this producer, once the receipt is durable.
     Write(Producer),
-    /// Another connection has completed the exchange.
+    /// The exchange is over, or its session is, whether or not the record was written.
     Released,
 }
 
@@ -84,10 +84,17 @@ impl Receipt {
         // A change of the rules, or of the number of partitions, may have sent it elsewhere that time.
         if let Some(Claim { stamp, topic, partition }) = &earlier
             && let Some(partition) = node.topic(topic).and_then(|topic| topic.partition(*partition).cloned())
-            && let Some((last, pending)) = node.last_written(&partition, ProducerId(stamp.producer)).await?
-            && last == stamp.sequence
         {
-            return Ok(Verdict::Written(pending));
+            let producer = ProducerId(stamp.producer);
+            match node.last_written(&partition, producer).await? {
+                Some((last, pending)) if last == stamp.sequence => return Ok(Verdict::Written(pending)),
+                // A duplicate is the lesser harm.
+                None if node.may_have_forgotten(producer) => throttled!(
+                    Warn,
+                    "a message of QoS 2 may be stored twice in {topic:?}: its first try is too old to be looked up"
+                ),
+                _ => {}
+            }
         }
         if earlier.is_none() && stamps.0.borrow().is_empty() {
             let producer = node.new_producer_id().await?.0;

@@ -23,9 +23,9 @@ use super::broker::Broker;
 use super::connection::{Connection, Pipe};
 use super::courier::{Outcome, SUBJECT};
 use super::greeting::Greeted;
+use super::memory::room_bytes;
 use super::packet::Connect;
 use super::saved::encode;
-use crate::device::take_room;
 
 /// The most in one push, and in an inbox.
 const PUSH_BYTES: usize = 4 << 10;
@@ -168,8 +168,9 @@ async fn serve(broker: Rc<Broker>, tunnel: Tunnel, greeted: Greeted) {
 
 impl Tunnel {
     fn new(mqtt: &Mqtt, id: u64, peer: NodeId) -> Option<Self> {
+        let pool = &mqtt.0.node.memory().sessions;
         let (_memory, inbox) =
-            (take_room(&mqtt.0.node.memory().sessions, TUNNEL_BYTES)?, Rc::<Inbox>::default());
+            (pool.try_take(TUNNEL_BYTES).filter(|_| room_bytes(pool) > 0)?, Rc::<Inbox>::default());
         mqtt.0.tunnels.0.borrow_mut().insert(id, inbox.clone());
         Some(Self { mqtt: mqtt.clone(), id, peer, inbox, sent: Cell::new(0), _memory })
     }

@@ -40,7 +40,7 @@ impl Broker {
             match outcome {
                 Ok(()) => {}
                 Err(Left::Over) => broker.saved.set(key, None),
-                // Dropping it would break a promise, so the budget must be raised again.
+                // Dropping it would break a promise, so connections must leave, or the budget be raised.
                 Err(Left::NoRoom) => return Err(Error::TableFull),
             }
         }
@@ -100,7 +100,7 @@ impl Broker {
             return Err(Left::Over);
         } else {
             let (id, claim) = name.try_into().ok().zip(postcard::from_bytes(value).ok()).ok_or(Left::Over)?;
-            let receipt = Receipt::new(u16::from_be_bytes(id), claim, &self.shares.lasting);
+            let receipt = Receipt::new(u16::from_be_bytes(id), claim, &self.shares.receipts);
             receipt.map(|receipt| session.state().receipts.push(receipt)).is_some()
         };
         had_room.then_some(()).ok_or(Left::NoRoom)

@@ -14,6 +14,9 @@ use super::saved::{Kind, Saved};
 
 /// An entry, and its place in the tree.
 const ENTRY_BYTES: usize = 128;
+/// One SUBSCRIBE may search all the messages this many times, or else this many of them. Everyone waits meanwhile.
+const FULL_SEARCHES: usize = 8;
+const MIN_SEARCHED: usize = 1 << 16;
 
 pub(super) struct Retained {
     pub(super) topic: Rc<str>,
@@ -63,10 +66,21 @@ impl RetainedMessages {
         true
     }
 
-    pub(super) fn matching<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = &'a Rc<Retained>> {
+    /// How many messages the filters of one SUBSCRIBE may be compared with.
+    pub(super) fn search_allowance(&self) -> usize {
+        (FULL_SEARCHES * self.by_topic.len()).max(MIN_SEARCHED)
+    }
+
+    /// Takes one from `allowance` for each message that it looks at, but does not stop at zero.
+    pub(super) fn matching<'a>(
+        &'a self,
+        filter: &'a str,
+        allowance: &'a mut usize,
+    ) -> impl Iterator<Item = &'a Rc<Retained>> {
         let stem = stem(filter);
         (self.by_topic.range::<str, _>((Bound::Included(stem), Bound::Unbounded)))
             .take_while(move |(topic, _)| topic.starts_with(stem))
+            .inspect(move |_| *allowance = allowance.saturating_sub(1))
             .filter_map(move |(topic, retained)| covers(filter, topic).then_some(retained))
     }
 

@@ -2,6 +2,7 @@
 
 mod exactly_once;
 mod protocol;
+mod refusals;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -167,6 +168,19 @@ fn message(topic: &str, qos: u8, id: u16, payload: impl Into<Vec<u8>>) -> v5::Pu
 
 fn publish(topic: &str, qos: u8, payload: impl Into<Vec<u8>>) -> Packet {
     message(topic, qos, 1, payload).into()
+}
+
+fn retained(topic: &str, payload: impl Into<Vec<u8>>) -> Packet {
+    v5::Publish { retain: true, ..message(topic, 1, 1, payload) }.into()
+}
+
+/// The messages among `packets`, as `topic=payload`.
+fn messages(packets: Vec<Packet>) -> Vec<String> {
+    let show = |packet| match packet {
+        Packet::Publish(it) => Some(format!("{}={}", it.topic_name, it.payload.escape_ascii())),
+        _ => None,
+    };
+    packets.into_iter().filter_map(show).collect()
 }
 
 fn subscribe(filter: &str, qos: u8) -> Packet {

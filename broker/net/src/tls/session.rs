@@ -25,8 +25,8 @@ const HANDSHAKE_BYTES: usize = 4 << 10;
 const MAX_PLAIN_BYTES: usize = 16 << 10;
 /// The most that is held of what the peer sends: the largest record, or a handshake's unfinished message.
 const MAX_INCOMING_BYTES: usize = MAX_PLAIN_BYTES + 512;
-/// New connections leave one part in this many of the pool for records.
-const RECORDS_SHARE: usize = 32;
+/// New connections leave one part in this many of the pool of sessions for records.
+pub const RECORDS_SHARE: usize = 32;
 /// Records leave this much of it for messages that are under way, since others wait for the memory that those hold.
 const UNDER_WAY_BYTES: usize = 2 * MAX_INCOMING_BYTES;
 const MEMORY_RETRY: Duration = Duration::from_millis(25);

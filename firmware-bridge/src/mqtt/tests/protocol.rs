@@ -5,19 +5,6 @@ use dormouse_node::{Credential, DEAD_LETTERS, Operation, Resource, Rule};
 use super::*;
 use crate::mqtt::filter::covers;
 
-fn retained(topic: &str, payload: impl Into<Vec<u8>>) -> Packet {
-    v5::Publish { retain: true, ..message(topic, 1, 1, payload) }.into()
-}
-
-/// The messages among `packets`, as `topic=payload`.
-fn messages(packets: Vec<Packet>) -> Vec<String> {
-    let show = |packet| match packet {
-        Packet::Publish(it) => Some(format!("{}={}", it.topic_name, it.payload.escape_ascii())),
-        _ => None,
-    };
-    packets.into_iter().filter_map(show).collect()
-}
-
 fn without_time(json: &str) -> String {
     let (before, after) = json.split_once(",\"ts\":").unwrap_or((json, ""));
     format!("{before}{}", after.trim_start_matches(|char: char| char.is_ascii_digit())).replace('"', "'")
@@ -202,7 +189,7 @@ fn all_retained_messages_reach_a_subscriber_though_they_would_not_fit_in_its_que
     let packets: Vec<_> =
         (0..1500).map(|number| retained(&format!("config/{number}"), [b'x'; 1000])).collect();
     gateway.send(&mut gateway.connect("sender", 0), &packets);
-    let kept = gateway.broker.retained.borrow().matching("#").count();
+    let kept = gateway.broker.retained.borrow().matching("#", &mut 0).count();
     assert!((1000..1500).contains(&kept), "{kept}");
     assert_eq!(messages(gateway.send(&mut gateway.connect("reader", 0), &[subscribe("#", 0)])).len(), kept);
 }
