@@ -16,7 +16,7 @@ const POLL: Duration = Duration::from_millis(250);
 pub struct Cluster {
     pub binary: PathBuf,
     pub nodes: [Node; 3],
-    /// The node whose files were damaged since it was last wiped. It cannot know of damage that nobody has read.
+    /// The node whose files were damaged since it was last wiped. It may not have come across the damage yet.
     pub scarred: Option<usize>,
 }
 

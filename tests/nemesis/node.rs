@@ -1,6 +1,8 @@
 //! One gateway, with its own network namespace, card and wall clock.
 
+use std::fs::Permissions;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -30,6 +32,7 @@ impl Node {
         let peers = NODES.map(|node| format!("{node}@{}", address(node, KAFKA_PORT))).join(",");
         let secret = env::temp_dir().join("cluster-secret");
         fs::write(&secret, "for a network that nothing else can reach").unwrap();
+        fs::set_permissions(&secret, Permissions::from_mode(0o600)).unwrap();
         let mut command = dormouse_command("nsenter");
         command
             .args([&format!("--net={}", namespace(id)), "env", &format!("LD_PRELOAD={faketime}")])
