@@ -105,6 +105,11 @@ impl StateTable {
         self.table.changed.listen()
     }
 
+    /// Rises when an entry changes.
+    pub(crate) fn edition(&self) -> u64 {
+        self.table.contents.borrow().next.0.cast_unsigned()
+    }
+
     /// The value last written for `key`. It is durable once that write has returned.
     pub fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
         self.table.contents.borrow().entries.get(key).cloned()
@@ -183,7 +188,7 @@ impl Table {
             };
             match self.node.scan(&self.partition, &mut next, &mut take).await {
                 // It was written out again meanwhile.
-                Err(Error::OffsetOutOfRange) if next < self.partition.start() => continue,
+                Err(Error::OffsetOutOfRange) => continue,
                 scanned => scanned?,
             }
             self.contents.replace(Contents { next, ..contents });
