@@ -8,6 +8,7 @@ use std::time::Duration;
 use dormouse_base::time::{self, Timer, within};
 use dormouse_base::{LogId, NodeId, Offset, throttled};
 use dormouse_cluster::Member;
+use dormouse_storage::Cut;
 use serde::{Deserialize, Serialize};
 
 use super::messages::Request;
@@ -209,8 +210,9 @@ impl Node {
         heard.sort_by_key(|&at| Reverse(at));
         cluster.behind.set(cluster.behind.get().filter(|&(index, _)| index > cluster.applied.get()));
         let is_behind = cluster.behind.get().is_some_and(|(_, since)| now >= since + STALENESS);
-        // With a slow card it is behind too, but still hears the controller.
-        let is_stale = is_behind && cluster.consensus.get().is_some_and(|it| it.silence() >= STALENESS);
+        // With a slow card it is behind too, but still hears the controller. One that has been away catches up first.
+        let is_stale = is_behind && cluster.consensus.get().is_some_and(|it| it.silence() >= STALENESS)
+            || !cluster.was_serving.get() && cluster.behind.get().is_some();
         let majority_at = heard.get(voters.len() / 2).copied().flatten().filter(|_| !is_stale);
         cluster.in_touch_until.set(majority_at.map(|at| at + SILENCE));
 
@@ -241,7 +243,10 @@ impl Node {
                 None => store.remove(log),
                 Some(partition) if partition.is_held() || store.span(log).end == Offset(0) => {}
                 // The partition may come back, so its log stays.
-                Some(_) => self.peers().needs_tidying.update(|needs| needs | !store.truncate(log, Offset(0))),
+                Some(_) => self
+                    .peers()
+                    .needs_tidying
+                    .update(|needs| needs | !store.cut(log, Cut::Restart(Offset(0)))),
             }
         }
     }
