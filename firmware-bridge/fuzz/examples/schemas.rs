@@ -1,14 +1,18 @@
 //! Any description with any reading gives an error, or flat JSON within the limit.
 
 #![no_main]
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 #[path = "../../src/device/decode.rs"]
 mod decode;
-#[path = "../../src/flat.rs"]
-mod flat;
 #[path = "../../src/device/shape.rs"]
 mod shape;
+#[path = "../../src"]
+mod src {
+    pub mod flat;
+}
+
+use src::flat;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok((description, payload)) = postcard::take_from_bytes::<&[u8]>(input) else { return };
