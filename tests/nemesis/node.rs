@@ -36,7 +36,14 @@ impl Node {
             .env("FAKETIME_TIMESTAMP_FILE", &clock)
             .envs([("FAKETIME_CACHE_DURATION", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")])
             .arg(binary)
-            .args(["serve", "--allow-anonymous", "--node-id", &id.to_string(), "--peers", &peers])
+            .args([
+                "serve",
+                "--allow-anonymous=kafka,devices",
+                "--node-id",
+                &id.to_string(),
+                "--peers",
+                &peers,
+            ])
             .args(["--listen", &address(id, KAFKA_PORT), "--device-listen", &address(id, DEVICE_PORT)])
             .args(["--upstream", &centre.to_string(), "--data-dir"])
             .arg(card.folder())

@@ -100,7 +100,7 @@ fn wrong_tables_for_lines_and_mqtt_are_named() {
     let (config, rule) =
         (folder.path().join("dormouse.toml"), "mqtt-listen = '127.0.0.1:0'\n[[mqtt-rule]]\n");
     for (text, cause) in [
-        ("[[lines]]\nlisten = '0.0.0.0:0'\nformat = 'json'\ntopic = 't'".into(), "--allow-anonymous"),
+        ("[[lines]]\nlisten = '0.0.0.0:0'\nformat = 'json'\ntopic = 't'".into(), "--allow-anonymous lines"),
         ("[[lines]]\npath = 'p'\nformat = 'csv'\ntopic = 't'".into(), "needs `columns`"),
         ("[[lines]]\npath = 'p'\nformat = 'xml'\ntopic = 't'".into(), "json, csv and value"),
         ("[[lines]]\npath = 'p'\nformat = 'json'\ntopic = 'a/b'".into(), "\"a/b\" cannot be used"),

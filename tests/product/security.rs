@@ -12,7 +12,7 @@ use dormouse_harness::{
 use dormouse_net::Secret;
 use dormouse_net::client::{Error, Reply, Security};
 use dormouse_net::sasl::{Hash, Mechanism, scram};
-use kafka_protocol::messages::{ApiVersionsRequest, SaslHandshakeRequest};
+use kafka_protocol::messages::{ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 
 use crate::{DORMOUSE, dormouse};
 
@@ -129,6 +129,16 @@ fn unsafe_or_senseless_settings_are_refused() {
     for (flags, cause) in [
         (format!("--listen 0.0.0.0:0 --tls-cert {certificate} --tls-key {key}"), "--auth password"),
         (format!("--config {open_table}"), "--allow-anonymous"),
+        ("--listen 0.0.0.0:0 --allow-anonymous mqtt".into(), "--allow-anonymous kafka"),
+        ("--allow-anonymous kafka,all".into(), "mqtt-tls and lines"),
+        ("--mqtt-listen 0.0.0.0:0 --mqtt-login --allow-anonymous mqtt".into(), "need not"),
+        (
+            format!(
+                "--mqtt-tls-listen 0.0.0.0:0 --allow-anonymous mqtt-tls \
+                 --tls-cert {certificate} --tls-key {key} --tls-client-ca {certificate}"
+            ),
+            "no listener uses --tls-client-ca",
+        ),
         ("--local-listen 0.0.0.0:0".into(), "loopback"),
         (format!("--tls-cert {certificate} --tls-key {key}"), "no listener uses --tls-cert"),
         (
@@ -282,6 +292,26 @@ fn old_clients_log_in_with_bare_messages() {
     let (proof, due) = scram.prove(&password, &exchange(greeting)).unwrap();
     assert_eq!(exchange(proof), due);
     client.create_topic("t", 1);
+}
+
+#[test]
+fn a_name_keeps_its_salt_over_a_restart_whether_or_not_it_is_a_user() {
+    let mut site = Secured::start(DORMOUSE, "");
+    site.add_user("ann", "");
+    let salts = |site: &Secured| {
+        ["ann", "nobody", "no-one"].map(|name| {
+            let mut client = Client::connect(site.scram_address());
+            client.call(&SaslHandshakeRequest::default().with_mechanism("SCRAM-SHA-512".into()), 1);
+            let greeting = scram::Client::greet(Hash::Sha512, name).1;
+            let reply = client.call(&SaslAuthenticateRequest::default().with_auth_bytes(greeting.into()), 1);
+            String::from_utf8_lossy(&reply.auth_bytes).split_once(",s=").unwrap().1.to_owned()
+        })
+    };
+    let before = salts(&site);
+    site.add_user("bob", "");
+    site.gateway.restart();
+    assert_eq!(salts(&site), before);
+    assert_ne!(before[1], before[2]);
 }
 
 #[test]

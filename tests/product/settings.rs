@@ -1,7 +1,8 @@
 //! Flags, environment and file, and the guards on what they may say.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
 use dormouse_harness::{Client, Gateway, Port, Process, READY, run};
@@ -77,6 +78,16 @@ fn a_mistake_in_the_file_is_named() {
 }
 
 #[test]
+fn a_faulty_line_is_numbered_but_not_quoted() {
+    for line in ["password = hunter2", r#"upstream-token-command = "login "id:hunter2" now""#] {
+        let home = home_with_config(&format!("# The site\r\n\r\n{line}\r\n"));
+        let outcome = run(&mut serve(&home, "--check --config site.toml"), "");
+        outcome.failure(&["site.toml", "line 3: "]);
+        assert!(!outcome.stderr.contains("hunter2"), "{}", outcome.stderr);
+    }
+}
+
+#[test]
 fn a_mistake_in_a_flag_or_the_environment_is_named() {
     let home = TempDir::new().unwrap();
     for (flags, cause) in [
@@ -112,6 +123,31 @@ fn listening_beyond_loopback_takes_consent() {
     for flags in ["", "--check"] {
         let refused = run(&mut serve(&home, &format!("--data-dir data --listen 0.0.0.0:0 {flags}")), "");
         refused.failure(&["0.0.0.0", "--allow-anonymous"]);
+    }
+}
+
+#[test]
+fn opening_one_listener_leaves_the_others_closed() {
+    let lines = "[[lines]]\nlisten = '0.0.0.0:0'\nformat = 'json'\ntopic = 't'";
+    for (settings, open) in [
+        ("allow-anonymous = true\nlisten = '0.0.0.0:0'".into(), "Kafka clients"),
+        (format!("allow-anonymous = 'lines'\nlisten = '127.0.0.1:0'\n{lines}"), "senders of lines"),
+        ("allow-anonymous = 'Devices, mqtt-tls'\nlisten = '127.0.0.1:0'".into(), "devices"),
+        ("allow-anonymous = 'mqtt'\nlisten = '127.0.0.1:0'".into(), "MQTT clients"),
+    ] {
+        let home = home_with_config(&settings);
+        let flags = "--config site.toml --data-dir data --mqtt-listen 0.0.0.0:0 --device-listen 0.0.0.0:0";
+        let (server, _) = start(dormouse(&format!("serve --volatile {flags}")).current_dir(&home));
+        let log = server.log();
+        assert!(log.contains(&format!("{open} need no login")), "{log}");
+        assert_eq!(log.matches("need no login").count(), 1, "{log}");
+        assert_eq!(log.contains("devices need a key"), open != "devices", "{log}");
+
+        let port = log.split_once("MQTT clients on 0.0.0.0:").unwrap().1.split([',', '\n']).next().unwrap();
+        let (mut client, mut connack) = (TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), [0; 4]);
+        client.write_all(b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01a").unwrap();
+        client.read_exact(&mut connack).unwrap();
+        assert_eq!(connack[3] == 0, open == "MQTT clients", "{settings}: {connack:?}");
     }
 }
 

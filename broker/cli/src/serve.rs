@@ -1,5 +1,6 @@
 //! `dormouse serve`: opens the data folder, starts each part, and stops them.
 
+mod anonymous;
 mod lines;
 mod listeners;
 mod mqtt;
@@ -30,6 +31,7 @@ use smol::LocalExecutor;
 use smol::future::FutureExt;
 use smol::stream::StreamExt;
 
+use self::anonymous::{Kind, warn_if_exposed};
 use self::listeners::Planned;
 use self::parts::Parts;
 use self::reload::Reloading;
@@ -142,15 +144,14 @@ async fn serve(
     Ok(())
 }
 
-fn is_open_to_anyone(args: &Args, address: SocketAddr) -> bool {
-    args.allow_anonymous || address.ip().to_canonical().is_loopback()
-}
-
 fn bind_for_devices(args: &Args, address: SocketAddr) -> Result<Network> {
-    let admission = if is_open_to_anyone(args, address) { Admission::Anyone } else { Admission::KeysOnly };
-    if admission == Admission::KeysOnly {
+    let admission = if args.allow_anonymous.allows(Kind::Devices, address) {
+        warn_if_exposed("devices", address);
+        Admission::Anyone
+    } else {
         log::info!("devices need a key to send to {address}; `dormouse devices add` gives one");
-    }
+        Admission::KeysOnly
+    };
     Network::bind(address, admission).with_context(|| cannot_listen(address, "--device-listen"))
 }
 

@@ -27,6 +27,8 @@ const TABLE: &str = "access";
 /// The first byte of each key: what it holds, and in which format. Keys and values are postcard.
 const USER_V1: u8 = 1;
 const RULE_V1: u8 = 2;
+/// The whole key of the secret from which the salts of users who do not exist are made.
+const DECOY_SEED_V1: u8 = 3;
 
 #[derive(Default)]
 pub(crate) struct Access {
@@ -72,7 +74,7 @@ impl Node {
             return Ok(table);
         }
         self.check_running()?;
-        let table = Rc::new(Box::pin(self.access_table(TABLE)).await?);
+        let table = Rc::new(Box::pin(self.access_table_with_denials(TABLE, Some(rules::is_denial))).await?);
         Ok(self.0.access.table.borrow_mut().insert(table).clone())
     }
 }

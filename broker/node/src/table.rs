@@ -27,6 +27,8 @@ const REWRITE_BYTES: usize = 32 << 10;
 const RETRY: Duration = Duration::from_millis(200);
 
 type Change = (Vec<u8>, Option<Vec<u8>>);
+/// Tells by its key whether an entry takes access away.
+type IsDenial = fn(&[u8]) -> bool;
 
 /// A table of the gateway's own state. Its log never grows much past twice its contents.
 pub struct StateTable {
@@ -39,6 +41,7 @@ struct Table {
     partition: Partition,
     /// The epoch in which the coordinator opened it, unless it is shared.
     owned_in: Option<LeaderEpoch>,
+    is_denial: Option<IsDenial>,
     contents: RefCell<Contents>,
     memory: RefCell<Grant>,
     /// Keeps writes out of a rewrite.
@@ -81,15 +84,24 @@ impl Node {
             self.commit_by(dormouse_base::time::now());
             within(RETRY, partition.changed()).await;
         }
-        let table = Table::load(self, Some(partition.leader_epoch()?), partition, pool).await?;
+        let table = Table::load(self, Some(partition.leader_epoch()?), None, partition, pool).await?;
         Ok(StateTable { table, _following: None })
     }
 
     /// Opens a table whose entries grant access. Any node can read and write it. Damaged records may have revoked
     /// any entry that is older than they are, so those are all dropped.
     pub async fn access_table(&self, name: &str) -> Result<StateTable, Error> {
-        let table =
-            Table::load(self, None, self.internal_partition(name).await?, &self.memory().sessions).await?;
+        self.access_table_with_denials(name, None).await
+    }
+
+    /// The same, for a table in which some entries deny. Those are kept, since dropping one would grant access.
+    pub(crate) async fn access_table_with_denials(
+        &self,
+        name: &str,
+        is_denial: Option<IsDenial>,
+    ) -> Result<StateTable, Error> {
+        let partition = self.internal_partition(name).await?;
+        let table = Table::load(self, None, is_denial, partition, &self.memory().sessions).await?;
         Ok(StateTable { _following: self.spawn(table.clone().follow()), table })
     }
 }
@@ -156,6 +168,7 @@ impl Table {
     async fn load(
         node: &Node,
         owned_in: Option<LeaderEpoch>,
+        is_denial: Option<IsDenial>,
         partition: Partition,
         pool: &Budget,
     ) -> Result<Rc<Self>, Error> {
@@ -163,6 +176,7 @@ impl Table {
             node: node.clone(),
             partition,
             owned_in,
+            is_denial,
             contents: RefCell::default(),
             memory: RefCell::new(pool.try_take(0).ok_or(Error::TableFull)?),
             turn: Turn::default(),
@@ -197,15 +211,27 @@ impl Table {
                 contents.set(record.key.unwrap_or_default().into(), record.value.map(Vec::from))
             }
             Scanned::Gap(_) if self.owned_in.is_some() => contents.is_damaged = true,
-            Scanned::Gap(_) => {
-                let (name, dropped) = (self.partition.topic_name(), contents.entries.len());
-                if dropped > 0 {
-                    log::error!(
-                        "{name} is damaged, so {dropped} entries no longer grant access; add them again"
-                    );
-                }
-                *contents = Contents { is_damaged: true, ..Contents::default() };
+            Scanned::Gap(_) => self.drop_grants(contents),
+        }
+    }
+
+    fn drop_grants(&self, contents: &mut Contents) {
+        let before = std::mem::replace(contents, Contents { is_damaged: true, ..Contents::default() });
+        let (name, mut dropped) = (self.partition.topic_name(), 0);
+        for (key, value) in before.entries {
+            if self.is_denial.is_some_and(|is_denial| is_denial(&key)) {
+                contents.set(key, Some(value));
+            } else {
+                dropped += 1;
             }
+        }
+        if dropped > 0 {
+            log::error!("{name} is damaged, so {dropped} entries no longer grant access; add them again");
+        }
+        if self.is_denial.is_some() {
+            log::error!(
+                "{name} is damaged, and any rule that denied in the lost part is gone; check the rules"
+            );
         }
     }
 

@@ -52,7 +52,7 @@ async fn store(node: &Node, partition: &Partition, batch: ValidBatch) -> Result<
     Ok(node.append(partition, batch).await?.committed().await?.0)
 }
 
-async fn until(condition: impl Fn() -> bool) {
+pub(crate) async fn until(condition: impl Fn() -> bool) {
     for _ in 0..3_000 {
         if condition() {
             return;
@@ -411,7 +411,7 @@ fn an_idle_node_writes_nothing() {
 }
 
 /// Garbles the first place in `file` that holds `text`.
-fn damage(disk: &SimDisk, file: &str, text: &[u8]) {
+pub(crate) fn damage(disk: &SimDisk, file: &str, text: &[u8]) {
     let (file, mut bytes) = (disk.mount().open(file).unwrap(), vec![0; 1 << 20]);
     file.read_at(&mut bytes, 0).unwrap();
     file.write_at(b"?", bytes.windows(text.len()).position(|window| window == text).unwrap() as u64).unwrap();

@@ -1,7 +1,7 @@
 //! Finds out who a connection is: by its certificate, or by the steps of SASL.
 
 use dormouse_base::throttled;
-use dormouse_net::sasl::{self, Hash, HashedPassword, Mechanism, WRONG, peer, scram};
+use dormouse_net::sasl::{self, Hash, Mechanism, WRONG, peer, scram};
 use dormouse_node::{Account, Channel, Credential, Principal};
 
 use crate::Authentication;
@@ -78,7 +78,7 @@ impl Connection {
                 let account = self.node.account(&greeting.user).await.map_err(unavailable)?;
                 let (challenge, reply) = match account.as_ref().map(|account| &account.credential) {
                     Some(Credential::Password(password)) => greeting.challenge(hash, password),
-                    _ => greeting.challenge(hash, &HashedPassword::decoy(&greeting.user)),
+                    _ => greeting.challenge(hash, &self.node.decoy_password(&greeting.user)),
                 };
                 return Ok((reply, Some(Step::ScramProof(challenge, account, greeting.user))));
             }

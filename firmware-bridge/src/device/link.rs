@@ -209,7 +209,9 @@ impl Link {
             (Some(_), false) => return Err(stranger("that name has a key, and it did not use it")),
             (None, false) if self.admission == Admission::Anyone => None,
             (None, false) => {
-                return Err(stranger("it needs a key from `dormouse devices add`, or --allow-anonymous"));
+                return Err(stranger(
+                    "it needs a key from `dormouse devices add`, or --allow-anonymous devices",
+                ));
             }
             (None, true) => return Err(stranger("it uses a key, and that name has none here")),
         };

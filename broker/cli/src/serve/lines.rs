@@ -10,9 +10,10 @@ use dormouse_net::Listener;
 use dormouse_node::Node;
 use smol::LocalExecutor;
 
+use super::Args;
+use super::anonymous::{Kind, warn_if_exposed};
 use super::parts::Parts;
 use super::settings::listen_address;
-use super::{Args, is_open_to_anyone};
 
 /// Each `[[lines]]` table, checked, with its address if it listens.
 pub fn sources(args: &Args) -> Result<Vec<(Settings, Option<SocketAddr>)>> {
@@ -20,9 +21,9 @@ pub fn sources(args: &Args) -> Result<Vec<(Settings, Option<SocketAddr>)>> {
         settings.check().map_err(|fault| anyhow!(fault))?;
         let address = settings.listen.as_deref().map(listen_address).transpose()?;
         ensure!(
-            address.is_none_or(|address| is_open_to_anyone(args, address)),
+            address.is_none_or(|address| args.allow_anonymous.allows(Kind::Lines, address)),
             "lines carry no password, so anyone who can reach it could write to its topic; \
-             listen on 127.0.0.1, or give --allow-anonymous if that network is trusted"
+             listen on 127.0.0.1, or give --allow-anonymous lines if that network is trusted"
         );
         Ok((settings.clone(), address))
     };
@@ -44,7 +45,10 @@ pub fn start(
             Listener::bind(address).with_context(|| format!("cannot listen for lines on {address}"))
         };
         let (listener, node, executor) = (address.map(bind).transpose()?, node.clone(), executor.clone());
-        listener.iter().for_each(|listener| log::info!("listening for lines on {}", listener.local_addr()));
+        if let Some(address) = listener.as_ref().map(Listener::local_addr) {
+            warn_if_exposed("senders of lines", address);
+            log::info!("listening for lines on {address}");
+        }
         parts.start("a listener for lines failed", async move {
             if let Some(listener) = listener {
                 return Err(serve_listener(node, settings, listener, &executor).await);

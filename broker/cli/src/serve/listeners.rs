@@ -14,8 +14,9 @@ use dormouse_node::Node;
 use dormouse_server::{Authentication, Options};
 use serde::Deserialize;
 
+use super::anonymous::{Kind, is_loopback, warn_if_exposed};
 use super::settings::listen_address;
-use super::{Args, cannot_listen, is_open_to_anyone};
+use super::{Args, cannot_listen};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Security")]
@@ -83,7 +84,7 @@ impl Protection {
         );
         ensure!(
             asks_clients || self.tls_client_ca.is_none(),
-            "no listener uses --tls-client-ca; give --auth certificate"
+            "no listener uses --tls-client-ca; give --auth certificate, or have --mqtt-tls-listen ask for logins"
         );
         Ok(())
     }
@@ -133,9 +134,9 @@ fn plan_one(
 ) -> Result<Planned> {
     let (protection, is_open) = (&args.protection, authentication == Authentication::None);
     ensure!(
-        !is_open || is_open_to_anyone(args, address),
+        !is_open || args.allow_anonymous.allows(Kind::Kafka, address),
         "anyone who can reach {address} could read, write and delete data, since there is no authentication; \
-         give --auth password, listen on 127.0.0.1, or give --allow-anonymous if that network is trusted",
+         give --auth password, listen on 127.0.0.1, or give --allow-anonymous kafka if that network is trusted",
     );
     let cluster_secret = protection.cluster_secret();
     let clients = if authentication == Authentication::Certificate {
@@ -172,6 +173,9 @@ pub async fn announce(
         }
     }
     let announce = |(planned, listener): (Planned, Listener)| {
+        if planned.is_open() {
+            warn_if_exposed("Kafka clients", listener.local_addr());
+        }
         log::info!("listening for Kafka clients on {}{}", listener.local_addr(), planned.describe());
         (listener, planned.options)
     };
@@ -199,10 +203,6 @@ impl Planned {
             (Authentication::Certificate, _) => ", with TLS and client certificates",
         }
     }
-}
-
-fn is_loopback(address: SocketAddr) -> bool {
-    address.ip().to_canonical().is_loopback()
 }
 
 fn loopback_address(text: &str) -> Result<SocketAddr> {

@@ -11,9 +11,10 @@ use dormouse_net::tls::{ClientCertificates, ServerTls};
 use dormouse_node::Node;
 use smol::LocalExecutor;
 
+use super::anonymous::{Kind, warn_if_exposed};
 use super::parts::Parts;
 use super::settings::{AddressOrOff, address_or_off};
-use super::{Args, cannot_listen, is_open_to_anyone};
+use super::{Args, cannot_listen};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "MQTT")]
@@ -24,7 +25,7 @@ pub struct Settings {
     /// The address for MQTT clients that speak TLS, such as 0.0.0.0:8883, or off
     #[arg(long, env = "DORMOUSE_MQTT_TLS_LISTEN", value_name = "HOST:PORT", default_value = "off", value_parser = address_or_off)]
     mqtt_tls_listen: AddressOrOff,
-    /// Make MQTT clients log in even on loopback, or with --allow-anonymous
+    /// Make MQTT clients log in even on loopback
     #[arg(long, env = "DORMOUSE_MQTT_LOGIN", value_parser = BoolishValueParser::new())]
     mqtt_login: bool,
 }
@@ -44,17 +45,22 @@ struct Planned {
 
 pub fn plan(args: &Args) -> Result<Plan> {
     let mut listeners = Vec::new();
-    let mut listen = |address, flag, tls| {
-        let needs_login = args.mqtt.mqtt_login || !is_open_to_anyone(args, address);
-        listeners.push(Planned { address, flag, tls, needs_login });
-    };
+    let anonymous = &args.allow_anonymous;
+    ensure!(
+        !(args.mqtt.mqtt_login && (anonymous.names(Kind::Mqtt) || anonymous.names(Kind::MqttTls))),
+        "--mqtt-login asks MQTT clients to log in, but --allow-anonymous says that they need not"
+    );
+    let needs_login = |kind, address| args.mqtt.mqtt_login || !anonymous.allows(kind, address);
     if let Some(address) = args.mqtt.mqtt_listen.0 {
-        listen(address, "--mqtt-listen", None);
+        let needs_login = needs_login(Kind::Mqtt, address);
+        listeners.push(Planned { address, flag: "--mqtt-listen", tls: None, needs_login });
     }
     if let Some(address) = args.mqtt.mqtt_tls_listen.0 {
-        let authorities = args.protection.tls_client_ca.clone();
+        let needs_login = needs_login(Kind::MqttTls, address);
+        let authorities = args.protection.tls_client_ca.clone().filter(|_| needs_login);
         let clients = authorities.map_or(ClientCertificates::NotAsked, ClientCertificates::Optional);
-        listen(address, "--mqtt-tls-listen", Some(args.protection.server_tls(clients)?));
+        let tls = Some(args.protection.server_tls(clients)?);
+        listeners.push(Planned { address, flag: "--mqtt-tls-listen", tls, needs_login });
     }
     ensure!(
         !listeners.is_empty() || args.tables.mqtt_rule.is_empty() && !args.mqtt.mqtt_login,
@@ -88,6 +94,9 @@ impl Plan {
                 (true, false) => ", with TLS",
                 (true, true) => ", with TLS, for users from `dormouse users add`",
             };
+            if !needs_login {
+                warn_if_exposed("MQTT clients", listener.local_addr());
+            }
             log::info!("listening for MQTT clients on {}{protection}", listener.local_addr());
             let serving = mqtt.clone().serve(listener.with_tls(tls), needs_login);
             parts.start("an MQTT listener failed", async { Err(serving.await) });

@@ -16,6 +16,7 @@ use dormouse_storage::Limits;
 use dormouse_uplink::RouteSettings;
 use etcetera::BaseStrategy;
 
+use super::anonymous::Anonymous;
 use super::listeners::Protection;
 use super::tables::{Tables, is_table, setting_name};
 use crate::credentials::{Credentials, UPSTREAM_PASSWORD_VARIABLE, UpstreamCredentials};
@@ -67,9 +68,9 @@ pub struct Args {
     /// The longest that a slow sender's records wait for others to share their flush
     #[arg(long, env = "DORMOUSE_COMMIT_INTERVAL", value_name = "TIME", default_value = "250ms", value_parser = commit_interval)]
     pub commit_interval: Duration,
-    /// Listen beyond loopback without authentication, though anyone there can read, write and delete
-    #[arg(long, env = "DORMOUSE_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
-    pub allow_anonymous: bool,
+    /// The listeners that anyone may use beyond loopback: kafka (if none is named), devices, mqtt, mqtt-tls, lines
+    #[arg(long, env = "DORMOUSE_ALLOW_ANONYMOUS", value_name = "KIND,...", num_args = 0..=1, default_value = "off", default_missing_value = "kafka", value_parser = Anonymous::parse)]
+    pub allow_anonymous: Anonymous,
     /// Use a data folder in RAM, though a power cut then loses everything
     #[arg(long, env = "DORMOUSE_VOLATILE", value_parser = BoolishValueParser::new())]
     pub volatile: bool,
@@ -130,7 +131,7 @@ fn command() -> clap::Command {
 
 fn command_with_defaults(path: &Path) -> Result<(clap::Command, Tables)> {
     let (mut command, mut tables, mut seen) = (command(), Tables::default(), BTreeSet::new());
-    for (key, value) in std::fs::read_to_string(path)?.parse::<toml::Table>()? {
+    for (key, value) in parse_toml(&std::fs::read_to_string(path)?)? {
         let name = setting_name(&key);
         ensure!(seen.insert(name.clone()), "{key:?} is set twice");
         if is_table(&value) {
@@ -155,6 +156,15 @@ fn command_with_defaults(path: &Path) -> Result<(clap::Command, Tables)> {
         command = command.mut_arg(setting.get_id(), |arg| arg.default_value(text));
     }
     Ok((command, tables))
+}
+
+/// The parser's own report quotes the faulty line, which may hold a secret.
+fn parse_toml(text: &str) -> Result<toml::Table> {
+    text.parse().map_err(|error: toml::de::Error| {
+        let Some(span) = error.span() else { return anyhow!("{}", error.message()) };
+        let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
+        anyhow!("line {line}: {}", error.message())
+    })
 }
 
 /// Checks a value even if a flag will override it, so that a mistake does not wait in the file.

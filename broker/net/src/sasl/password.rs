@@ -1,7 +1,6 @@
 //! Passwords as they are stored: SCRAM's salted keys (RFC 5802), from which the password cannot be read.
 
 use std::num::NonZeroU32;
-use std::sync::LazyLock;
 
 use ring::{digest, hmac, pbkdf2};
 use serde::{Deserialize, Serialize};
@@ -71,10 +70,11 @@ impl HashedPassword {
     }
 
     /// Stands in for a user who does not exist, so that strangers cannot tell who does. Nothing matches it.
-    pub fn decoy(user: &str) -> Self {
-        static SEED: LazyLock<[u8; 32]> = LazyLock::new(random);
+    ///
+    /// `seed` must be secret, and as lasting and as widely shared as real salts are.
+    pub fn decoy(seed: &[u8], user: &str) -> Self {
         let mut salt = [0; 16];
-        salt.copy_from_slice(&Hash::Sha256.hmac(&*SEED, user.as_bytes())[..16]);
+        salt.copy_from_slice(&Hash::Sha256.hmac(seed, user.as_bytes())[..16]);
         Self { salt, sha256: Keys::default(), sha512: Keys::default() }
     }
 

@@ -167,7 +167,7 @@ mod tests {
         for hash in [Hash::Sha256, Hash::Sha512] {
             assert!(exchange(hash, &stored, "pässword", |_| {}));
             assert!(!exchange(hash, &stored, "password", |_| {}));
-            assert!(!exchange(hash, &HashedPassword::decoy("a"), "", |_| {}));
+            assert!(!exchange(hash, &HashedPassword::decoy(b"seed", "a"), "", |_| {}));
         }
     }
 

@@ -131,6 +131,11 @@ pub(super) fn prefix_of(user: &str) -> Vec<u8> {
     encode(&(RULE_V1, user))
 }
 
+/// Whether `key` is that of a rule that denies.
+pub(super) fn is_denial(key: &[u8]) -> bool {
+    matches!(postcard::from_bytes(key), Ok((RULE_V1, Rule { allows: false, .. })))
+}
+
 fn key(rule: &Rule<'_>) -> Vec<u8> {
     encode(&(RULE_V1, rule))
 }

@@ -8,7 +8,7 @@ use super::Operation::*;
 use super::Resource::*;
 use super::*;
 use crate::Config;
-use crate::tests::with_node;
+use crate::tests::{damage, until, with_node};
 
 const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 7));
 
@@ -95,5 +95,25 @@ fn each_credential_works_in_its_own_place_and_outlasts_a_restart() {
             assert_eq!(user.is_some(), expected, "{name} {password} {channel:?}");
         }
         assert!(node.log_in_by_certificate("ann", HERE).await.unwrap().is_none());
+    });
+}
+
+#[test]
+fn damage_drops_older_rules_that_allow_but_not_those_that_deny() {
+    let disk = SimDisk::new(1);
+    let decoy = with_node(&disk, Config::default(), async |node| {
+        let denial = Rule { allows: false, ..Rule::allow("*", Read, Topic("payroll")) };
+        user(node, "old", &[denial, Rule::allow("*", Write, Topic("*"))]).await;
+        until(|| node.store().is_settled()).await;
+        user(node, "marker", &[]).await;
+        user(node, "ann", &[Rule::allow("ann", Read, Topic("*"))]).await;
+        encode(&node.decoy_password("nobody"))
+    });
+    damage(&disk, "journal", b"marker");
+    with_node(&disk, Config::default(), async |node| {
+        let ann = node.log_in_by_certificate("ann", HERE).await.unwrap().unwrap();
+        assert!(node.allows(&ann, Read, Topic("news")) && !node.allows(&ann, Read, Topic("payroll")));
+        assert!(!node.allows(&ann, Write, Topic("news")) && node.account("old").await.unwrap().is_none());
+        assert_eq!(encode(&node.decoy_password("nobody")), decoy);
     });
 }

@@ -7,7 +7,7 @@ use dormouse_net::rationed;
 use dormouse_net::sasl::{HashedPassword, random};
 use serde::{Deserialize, Serialize};
 
-use super::{AccessError, Principal, Rule, USER_V1, User, encode, ensure, rules};
+use super::{AccessError, DECOY_SEED_V1, Principal, Rule, USER_V1, User, encode, ensure, rules};
 use crate::{Error, Node, StateTable};
 
 /// The most users that a cluster keeps.
@@ -77,6 +77,14 @@ impl Node {
         Ok(())
     }
 
+    /// Stands in for the password of a name that has no [`account`](Self::account), which must be asked for first.
+    /// Like a real one, it is the same on every node and after a restart.
+    pub fn decoy_password(&self, name: &str) -> HashedPassword {
+        let seed = self.0.access.opened().and_then(|table| table.get(&[DECOY_SEED_V1]));
+        // With no seed there are no users to hide.
+        HashedPassword::decoy(seed.as_deref().unwrap_or(self.cluster_id().as_bytes()), name)
+    }
+
     /// The user, if `password` is its own and is of the kind for `channel`.
     ///
     /// The check takes milliseconds, on another thread and in line with all others, whether or not the user exists.
@@ -91,7 +99,7 @@ impl Node {
         let hashed = match (account.as_ref().map(|account| &account.credential), channel) {
             (Some(Credential::Password(hashed)), Channel::Encrypted)
             | (Some(Credential::PlainMqtt(hashed)), Channel::PlainMqtt) => hashed.clone(),
-            _ => HashedPassword::decoy(name),
+            _ => self.decoy_password(name),
         };
         let password = password.to_vec();
         let is_right = Box::pin(rationed(move || hashed.matches(&password))).await;
@@ -134,7 +142,11 @@ impl Node {
         ensure(count < MAX_USERS, || format!("there can be at most {MAX_USERS} users"))?;
         let mut entries = self.new_rule_entries(rules).await?;
         entries.push((key(name), Some(encode(&Account { id: random(), name: name.to_owned(), credential }))));
-        Ok(self.access().await?.write(entries).await?)
+        let table = self.access().await?;
+        // It is written again with each user, so that no user outlasts it if the log is damaged.
+        let seed = table.get_or_insert(&[DECOY_SEED_V1], random::<32>().into()).await?;
+        entries.push((vec![DECOY_SEED_V1], Some(seed)));
+        Ok(table.write(entries).await?)
     }
 
     /// Removes a user, and its rules, so that a later user of that name inherits nothing.
