@@ -13,6 +13,8 @@ use smol::Timer;
 use smol::future::FutureExt;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+/// The other parts start at the same time as this one, and would bring back the code that they start with.
+const STARTING: Duration = Duration::from_millis(500);
 
 /// Keeps glibc's heap close to what is in use. musl's is anyway.
 #[cfg_attr(not(target_env = "gnu"), expect(unused_variables))]
@@ -29,8 +31,9 @@ pub fn tune_heap(budget_bytes: usize) {
     }
 }
 
-/// Gives back what the process is not using: now, each time that it falls idle, and while it is short of memory.
+/// Gives back what the process is not using: once it has started, whenever it falls idle, and while it is short of memory.
 pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infallible> {
+    Timer::after(STARTING).await;
     loop {
         #[cfg(target_env = "gnu")]
         // SAFETY: it touches only free memory.
