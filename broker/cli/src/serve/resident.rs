@@ -5,6 +5,7 @@
 use std::convert::Infallible;
 use std::ffi::c_void;
 use std::io;
+use std::ops::Range;
 use std::time::Duration;
 
 use dormouse_node::Node;
@@ -15,6 +16,7 @@ use smol::future::FutureExt;
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// The other parts start at the same time as this one, and would bring back the code that they start with.
 const STARTING: Duration = Duration::from_millis(500);
+const PIECE_BYTES: usize = 32 << 10;
 
 /// Keeps glibc's heap close to what is in use. musl's is anyway.
 #[cfg_attr(not(target_env = "gnu"), expect(unused_variables))]
@@ -33,6 +35,11 @@ pub fn tune_heap(budget_bytes: usize) {
 
 /// Gives back what the process is not using: once it has started, whenever it falls idle, and while it is short of memory.
 pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infallible> {
+    let stays = |error: io::Error| log::debug!("unused code stays resident: {error}");
+    let maps = std::fs::read("/proc/self/maps").map_err(stays).unwrap_or_default();
+    let [code, constants] =
+        [" r-xp ", " r--p 00000000 "].map(|kind| mapped(&String::from_utf8_lossy(&maps), kind));
+    code.iter().chain(&constants).try_for_each(divide).unwrap_or_else(stays);
     Timer::after(STARTING).await;
     loop {
         #[cfg(target_env = "gnu")]
@@ -40,7 +47,7 @@ pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infal
         unsafe {
             libc::malloc_trim(0);
         }
-        unmap_code().unwrap_or_else(|error| log::debug!("unused code stays resident: {error}"));
+        code.iter().try_for_each(unmap).unwrap_or_else(stays);
         node.fell_idle().or(passes(budget_bytes / 2)).await;
     }
 }
@@ -57,18 +64,29 @@ async fn passes(bytes: usize) {
     }
 }
 
-/// Most code is used once, such as to parse settings or to recover. The rest comes back from the page cache.
-fn unmap_code() -> io::Result<()> {
-    let maps = std::fs::read("/proc/self/maps")?;
-    for (start, end) in String::from_utf8_lossy(&maps).lines().filter_map(file_backed_code) {
-        // SAFETY: the range is a read-only mapping of a file, so each page reads the same when it is mapped again.
-        unsafe { madvise(start as *mut c_void, end - start, Advice::LinuxDontNeed) }?;
+/// The ranges at which files are mapped with the permissions, and optionally the offset, that `kind` gives.
+fn mapped(maps: &str, kind: &str) -> Vec<Range<usize>> {
+    let range = |line: &str| {
+        let (range, _) = line.split_once(kind).filter(|(_, rest)| rest.contains('/'))?;
+        let (start, end) = range.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    maps.lines().filter_map(range).collect()
+}
+
+/// A fault maps all that the kernel has cached around it, which can be megabytes, but stops at the end of its mapping.
+/// A flag that differs from its neighbours' makes each piece a mapping of its own.
+fn divide(range: &Range<usize>) -> io::Result<()> {
+    let piece_bytes = PIECE_BYTES.max(rustix::param::page_size());
+    for start in range.clone().step_by(2 * piece_bytes) {
+        // SAFETY: it changes only what a core dump holds, and those leave out unchanged files anyway.
+        unsafe { madvise(start as *mut c_void, piece_bytes.min(range.end - start), Advice::LinuxDontDump) }?;
     }
     Ok(())
 }
 
-fn file_backed_code(line: &str) -> Option<(usize, usize)> {
-    let (range, _) = line.split_once(" r-xp ").filter(|(_, rest)| rest.contains('/'))?;
-    let (start, end) = range.split_once('-')?;
-    Some((usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?))
+/// Most code is used once, such as to parse settings or to recover. The rest comes back from the page cache.
+fn unmap(code: &Range<usize>) -> io::Result<()> {
+    // SAFETY: the range is a read-only mapping of a file, so each page reads the same when it is mapped again.
+    Ok(unsafe { madvise(code.start as *mut c_void, code.len(), Advice::LinuxDontNeed) }?)
 }
