@@ -14,7 +14,7 @@ use smol::Timer;
 use smol::future::FutureExt;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
-/// The other parts start at the same time as this one, and would bring back the code that they start with.
+/// The other parts start at the same time as this one, and bring back the code that they start with.
 const STARTING: Duration = Duration::from_millis(500);
 const PIECE_BYTES: usize = 32 << 10;
 
@@ -33,14 +33,14 @@ pub fn tune_heap(budget_bytes: usize) {
     }
 }
 
-/// Gives back what the process is not using: once it has started, whenever it falls idle, and while it is short of memory.
+/// Gives back what the process is not using: as it starts, whenever it falls idle, and while it is short of memory.
 pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infallible> {
     let stays = |error: io::Error| log::debug!("unused code stays resident: {error}");
     let maps = std::fs::read("/proc/self/maps").map_err(stays).unwrap_or_default();
     let [code, constants] =
         [" r-xp ", " r--p 00000000 "].map(|kind| mapped(&String::from_utf8_lossy(&maps), kind));
     code.iter().chain(&constants).try_for_each(divide).unwrap_or_else(stays);
-    Timer::after(STARTING).await;
+    let mut started = Timer::after(STARTING);
     loop {
         #[cfg(target_env = "gnu")]
         // SAFETY: it touches only free memory.
@@ -48,7 +48,7 @@ pub async fn release_unused(node: Node, budget_bytes: usize) -> io::Result<Infal
             libc::malloc_trim(0);
         }
         code.iter().try_for_each(unmap).unwrap_or_else(stays);
-        node.fell_idle().or(passes(budget_bytes / 2)).await;
+        node.fell_idle().or(passes(budget_bytes / 2)).or(async { _ = (&mut started).await }).await;
     }
 }
 
