@@ -64,7 +64,8 @@ impl Following<'_> {
         let Self { node, partition, .. } = self;
         let position = || Position::of(&node.store(), log);
         self.check()?;
-        partition.set_marks(start, settled);
+        // A request that the leader gave up on can arrive after a later one.
+        partition.set_marks(start.max(partition.start()), settled);
         if !partition.is_held() {
             return if step.is_none() { Ok(position()) } else { Err(Error::NotLeader) };
         }
