@@ -112,4 +112,5 @@ fn kafkas_tools_set_replication_factors_and_elect_leaders() {
     elect(&nodes[third], "--election-type preferred --all-topic-partitions");
     let mut client = Client::connect(nodes[third].address());
     assert_eq!(client.partition("pair", 0).unwrap().leader_id.0, leader);
+    assert_eq!(run(&mut nodes[third].command("consume pair --exit-at-end"), "").success(), "kept\n");
 }

@@ -9,6 +9,7 @@ use dormouse_cluster::{
 
 use crate::identity::random_id;
 use crate::partition::TopicState;
+use crate::read::push_empty_batch;
 use crate::{Error, Node, Partition, Topic};
 
 /// One flush reserves this many. Those left at a restart are never used.
@@ -265,7 +266,15 @@ impl Node {
         let leads = if is_alone { leader == Some(partition.node()) } else { partition.reign().is_some() };
         let mut span = self.store().span(log);
         if leads && span.end < floor && !self.store().has_unflushed(log) {
-            self.store_mut().skip_to(log, floor);
+            if is_alone || self.store().epochs(log).last().is_some_and(|&(last, _)| last == epoch) {
+                self.store_mut().skip_to(log, floor);
+            } else {
+                // This shows where the last epoch ended, so that a replica which has more of it drops that.
+                let mut mark = Vec::new();
+                push_empty_batch(&mut mark, span.end..span.end + 1, epoch);
+                self.store_mut().append_placed(log, mark);
+                self.flush_by(time::now());
+            }
             span = self.store().span(log);
         }
         if !is_alone {

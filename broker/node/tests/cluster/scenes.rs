@@ -231,6 +231,7 @@ fn too_few_replicas_refuse_records_and_only_a_person_elects_one_that_is_behind()
         assert_eq!(world.on(2, async |node| numbers(node, "bold", 0).await).await.unwrap(), [1, 4]);
         world.start(1);
         world.until("the cluster healed", || world.is_whole()).await;
+        assert_eq!(world.on(1, async |node| numbers(node, "bold", 0).await).await.unwrap(), [1, 4]);
     });
 }
 
