@@ -64,8 +64,10 @@ impl Node {
         let is_whole = self.has_whole_metadata(&loaded);
         if loaded.raft.is_some() || !is_whole && self.store().is_replicated() {
             // What was lost may be that others joined, and they would carry on without this node.
-            let has_state = loaded.raft.as_ref().is_some_and(|stored| stored.state().is_some());
-            let is_alone = is_whole && has_state && others().all(|(_, it)| it.incarnation.is_none());
+            // And a founder that has joined anew is sent the cluster's history from its lonely beginning.
+            let incarnation = loaded.metadata.nodes.get(&was).and_then(|it| it.incarnation);
+            let is_founder = loaded.membership.as_ref().is_some_and(|it| Some(it.incarnation) == incarnation);
+            let is_alone = is_whole && is_founder && others().all(|(_, it)| it.incarnation.is_none());
             if !config.salvage && !is_alone {
                 return self.resume_in_cluster(loaded, id).await;
             }

@@ -1,9 +1,11 @@
 //! What a person can do to a cluster, and see of it.
 
 use dormouse_base::NodeId;
+use dormouse_base::time::within;
 use dormouse_cluster::{Command, Leadership, Refusal};
 use serde::{Deserialize, Serialize};
 
+use super::PATIENCE;
 use crate::{Error, Node, Partition};
 
 /// A cluster, as one node sees it.
@@ -141,7 +143,9 @@ impl Node {
                 "this gateway does not know the address at which others reach it; start it with --peers";
             node.grow(own.ok_or(Refusal::Node(unknown.into()))?, [(id, address)].into()).await
         })
-        .await
+        .await?;
+        // A gateway that has just become a cluster must first elect itself.
+        within(PATIENCE, self.serving()).await.ok_or(Error::OutOfTouch)
     }
 
     /// Has a node's replicas moved to others, after which it is no longer of the cluster.

@@ -29,10 +29,10 @@ impl Node {
             self.next_tick_in_control().await;
             let has_news = planned_at.replace(cluster.applied.get()) != Some(cluster.applied.get());
             let Some(command) = self.next_duty(has_news) else { continue };
-            if let Command::SetUp(node, is_up) = command {
+            let is_committed = self.commit_here(encode(&command).into()).await.is_some();
+            if let (Command::SetUp(node, is_up), true) = (command, is_committed) {
                 log::info!("node {node} is {}", if is_up { "up" } else { "down" });
             }
-            self.commit_here(encode(&command).into()).await;
             planned_at = None;
         }
     }
