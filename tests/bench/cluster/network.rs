@@ -38,16 +38,15 @@ impl Network {
         setgid(own).unwrap();
     }
 
-    /// Drops every packet, both ways, of the connections between `victim` and the other nodes.
+    /// Drops every packet of the calls from `victim` to the other nodes, and of theirs to it.
     pub fn cut_off(&self, broker: &Broker, victim: i32) {
-        // Connections keep the marks of earlier cuts, so each victim has its own.
-        let mut rules = format!("add rule ip cut arriving ct mark {victim} drop");
+        let mut rules = String::from("add rule ip cut arriving meta mark 1 drop");
         let others = NODES.into_iter().filter(|&id| id != victim);
         for (from, to) in others.flat_map(|other| [(victim, other), (other, victim)]) {
             for address in broker.addresses(to) {
                 let (group, port) = (group_of(from), address.port());
                 rules += &format!(
-                    " ; add rule ip cut leaving meta skgid {group} tcp dport {port} ct mark set {victim}"
+                    " ; add rule ip cut leaving meta skgid {group} tcp dport {port} meta mark set 1"
                 );
             }
         }
