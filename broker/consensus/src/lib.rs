@@ -129,6 +129,11 @@ impl Consensus {
         self.raft.metrics().borrow_watched().current_leader
     }
 
+    /// Whether a majority says, from now on, that this member leads. If so, it has applied all that is committed.
+    pub fn confirm_lead(&self) -> BoxedLocal<bool> {
+        self.run(async |raft| raft.ensure_linearizable(openraft::ReadPolicy::ReadIndex).await.is_ok())
+    }
+
     /// How long ago this member last heard from its leader, or as the leader from a majority.
     pub fn silence(&self) -> Duration {
         let metrics = self.raft.metrics();

@@ -100,7 +100,14 @@ impl Node {
         let Some(cluster) = self.cluster() else { return Ok(()) };
         self.check_serving()?;
         let controller = cluster.controller().ok_or(Error::OutOfTouch)?;
-        if controller != self.id() {
+        if controller == self.id() {
+            // It may have been replaced unawares.
+            let consensus = cluster.consensus.get().ok_or(Error::OutOfTouch)?;
+            within(PATIENCE, consensus.confirm_lead())
+                .await
+                .filter(|&leads| leads)
+                .ok_or(Error::OutOfTouch)?;
+        } else {
             let pong: Pong =
                 self.call(controller, None, Request::Ping(Vec::new())).await.or(Err(Error::OutOfTouch))?;
             within(PATIENCE, self.has_applied(pong.applied)).await.ok_or(Error::OutOfTouch)?;
