@@ -21,6 +21,8 @@ def consume():
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     consumer = KafkaConsumer(topic, bootstrap_servers=broker, group_id=topic)
+    # If it joins before it knows them, it joins again, and drops that assignment should a poll end meanwhile.
+    consumer.partitions_for_topic(topic)
     while not stop.is_set():
         for records in consumer.poll(200).values():
             print(*(record.value.decode() for record in records), sep="\n", flush=True)
